@@ -1,0 +1,26 @@
+"""The chip's plain values and rules. Everything else builds on these, and they import nothing heavy."""
+
+from tmabench.hopper.kernel import Kernel, SharedBuffer
+from tmabench.hopper.launch import Argument, Capacity, Launch, Region, Scalar, TensorLike
+from tmabench.hopper.limits import RuleError
+from tmabench.hopper.plan import MapPlan, Plan, ScalarPlan
+from tmabench.hopper.tensormap import Element, Im2col, MapFormat, TensorMap
+
+__all__ = [
+    "Argument",
+    "Capacity",
+    "Element",
+    "Im2col",
+    "Kernel",
+    "Launch",
+    "MapFormat",
+    "MapPlan",
+    "Plan",
+    "Region",
+    "RuleError",
+    "Scalar",
+    "ScalarPlan",
+    "SharedBuffer",
+    "TensorLike",
+    "TensorMap",
+]

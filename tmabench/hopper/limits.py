@@ -1,0 +1,32 @@
+"""The fixed limits of sm_90a, and the error for breaking one."""
+
+WARP = 32
+WARPGROUP = 128
+THREADS_PER_BLOCK = 1024
+THREADS_PER_SM = 2048
+BLOCKS_PER_CLUSTER = 8
+REGISTERS_PER_SM = 65536
+REGISTERS_PER_THREAD = 255
+SHARED_BYTES_PER_SM = 228 * 1024
+SHARED_BYTES_RESERVED = 1024  # The driver keeps this much of every resident block's share.
+SHARED_BYTES_PER_BLOCK = SHARED_BYTES_PER_SM - SHARED_BYTES_RESERVED
+TMA_UNIT_BYTES = 16  # Global addresses, strides and box rows all come in this unit.
+TMA_SHARED_ALIGNMENT = 128
+BOX_EXTENT = 256
+
+
+class RuleError(ValueError):
+    """A value breaks a rule of the hardware or its driver. The message names the rule, the value and the fix."""
+
+
+def require(holds: bool, message: str) -> None:
+    if not holds:
+        raise RuleError(message)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
