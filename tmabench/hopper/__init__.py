@@ -1,5 +1,6 @@
 """The chip's plain values and rules. Everything else builds on these, and they import nothing heavy."""
 
+from tmabench.hopper.chip import H100_SXM, Chip, Work
 from tmabench.hopper.kernel import Kernel, SharedBuffer
 from tmabench.hopper.launch import Argument, Capacity, Launch, Region, Scalar, TensorLike
 from tmabench.hopper.limits import RuleError
@@ -7,8 +8,10 @@ from tmabench.hopper.plan import MapPlan, Plan, ScalarPlan
 from tmabench.hopper.tensormap import Element, Im2col, MapFormat, TensorMap
 
 __all__ = [
+    "H100_SXM",
     "Argument",
     "Capacity",
+    "Chip",
     "Element",
     "Im2col",
     "Kernel",
@@ -23,4 +26,5 @@ __all__ = [
     "SharedBuffer",
     "TensorLike",
     "TensorMap",
+    "Work",
 ]
