@@ -1,0 +1,94 @@
+"""A trial is what a device found out about one variant."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from tmabench.hopper import Chip
+from tmabench.kernels import Case, Config, Variant
+
+Status = Literal["ok", "build-failed", "wrong", "fault", "timeout"]
+
+
+class DeviceError(RuntimeError):
+    """There is no usable GPU, or its driver is broken. The message says what is missing."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a build takes."""
+
+    registers: int
+    shared_bytes: int
+    threads: int
+    ptx_hash: str
+    cubin_hash: str
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The GPU's state while it was timed, from NVML."""
+
+    sm_clock_mhz: int
+    memory_clock_mhz: int
+    power_w: float
+    temperature_c: int
+    throttle_reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A figure that wasn't obtained is None. An estimate never becomes a `time_ms`."""
+
+    variant: Variant
+    status: Status
+    reason: str = ""
+    time_ms: float | None = None  # The median of the samples.
+    samples_ms: tuple[float, ...] = ()
+    baseline_ms: float | None = None  # From the same final round.
+    estimate_ms: float | None = None
+    checked: Literal["gpu", "emulator"] | None = None
+    checked_problem: str | None = None  # The name of the case on which the result was compared.
+    bank_conflicts: int | None = None  # Counted by the emulator, on the variant's small case.
+    resources: Resources | None = None
+    conditions: Conditions | None = None
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Trials can be compared only if their devices' identities agree."""
+
+    device: Literal["gpu", "model"]
+    gpu: str | None  # The model's name, as the driver gives it. None for estimates.
+    driver: str | None
+    protocol: str  # Names the method of timing or estimating, and changes with it.
+    chip: Chip
+
+
+class Device(Protocol):
+    """A variant's failure is a trial with that status, never an exception."""
+
+    @property
+    def identity(self) -> Identity: ...
+
+    @property
+    def lookahead(self) -> int:
+        """How many variants to keep prepared ahead of the one being tried."""
+
+    def prepare(self, variants: Iterable[Variant]) -> None:
+        """Starts building these in the background."""
+
+    def attempt(self, variant: Variant) -> Trial:
+        """One step of a search. A GPU builds, checks, times and checks again; the model builds and estimates."""
+
+    def final_round(self, case: Case, configs: Sequence[Config]) -> list[Trial]:
+        """The figures to report, a trial a config, in order. Each gets the SASS check and the emulator's.
+
+        A GPU then times them again, alternating with each other and with the baseline.
+        """
+
+    def verify(self, variant: Variant) -> Trial:
+        """Every check and no timing: the build, its SASS, the emulator and, on a GPU, the result there too."""
+
+    def close(self) -> None:
+        """Ends every process that the device started."""

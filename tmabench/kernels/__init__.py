@@ -1,0 +1,29 @@
+"""Workloads, and the cases, configs and spaces made from them. Importing this loads neither Torch nor Triton."""
+
+from tmabench.kernels.case import Case, Variant
+from tmabench.kernels.catalog import WORKLOADS, make_case, workload_named
+from tmabench.kernels.config import Config, Value, spell
+from tmabench.kernels.dtypes import DType
+from tmabench.kernels.keys import InputError, nearest
+from tmabench.kernels.space import Space
+from tmabench.kernels.workload import OUTPUT, Demand, TensorSpec, Tolerance, Workload
+
+__all__ = [
+    "OUTPUT",
+    "WORKLOADS",
+    "Case",
+    "Config",
+    "DType",
+    "Demand",
+    "InputError",
+    "Space",
+    "TensorSpec",
+    "Tolerance",
+    "Value",
+    "Variant",
+    "Workload",
+    "make_case",
+    "nearest",
+    "spell",
+    "workload_named",
+]
