@@ -1,0 +1,78 @@
+"""Control flow, and where a thread is in its launch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tmabench.hopper.limits import WARP, require
+from tmabench.ptx.code import Code
+from tmabench.ptx.values import Int, IntLike, Predicate
+
+
+class Control(Code):
+    def variable(self, name: str, value: IntLike) -> Int:
+        return Int.result(self, "mov.b32", value, name=name)
+
+    @contextmanager
+    def when(self, condition: Predicate, uniform: bool = True) -> Iterator[None]:
+        """`uniform` promises that the warp's running lanes agree, which lets ptxas keep uniform registers."""
+        require(isinstance(condition, Predicate), f"a branch takes a predicate, not a {type(condition).__name__}")
+        end = self.new_label("end_if")
+        self.emit("bra.uni" if uniform else "bra", end, when=f"!{condition}")
+        with self.indented():
+            yield
+        self.place(end)
+
+    @contextmanager
+    def one_lane(self) -> Iterator[None]:
+        """One lane of the warp runs this, always the same one, so it can wait for bulk groups that it committed."""
+        elected = Predicate(self, "elected")
+        self.emit("elect.sync", f"_|{elected}", "0xffffffff")
+        with self.when(elected, uniform=False):
+            yield
+
+    def range(self, name: str, start: IntLike, stop: IntLike, step: IntLike = 1) -> Iterator[Int]:
+        """A loop in the kernel, for use in a `for`: Python runs the body once, to write it."""
+        index = self.variable(name, start)
+        with self.when(index < stop):
+            top = self.new_label(f"next_{name}")
+            self.place(top)
+            yield index
+            index.increment(step)
+            self.emit("bra.uni", top, when=index < stop)
+
+    def exit(self) -> None:
+        self.emit("ret")
+
+    def trap(self) -> None:
+        self.emit("trap")
+
+    def thread_index(self) -> Int:
+        return Int.result(self, "mov.u32", "%tid.x", name="thread")
+
+    def lane_index(self) -> Int:
+        return (self.thread_index() % WARP).named("lane")
+
+    def warp_index(self) -> Int:
+        """By a shuffle, from which ptxas learns that the lanes agree."""
+        return Int.result(self, "shfl.sync.idx.b32", self.thread_index() // WARP, 0, 31, "0xffffffff", name="warp")
+
+    def block_index(self) -> Int:
+        return Int.result(self, "mov.u32", "%ctaid.x", name="block")
+
+    def block_count(self) -> Int:
+        return Int.result(self, "mov.u32", "%nctaid.x", name="blocks")
+
+    def cluster_rank(self) -> Int:
+        return Int.result(self, "mov.u32", "%cluster_ctarank", name="rank")
+
+    def set_registers(self, count: int, increase: bool) -> None:
+        """`setmaxnreg`, for a whole warpgroup. An increase waits until others have given that many back."""
+        require(count in range(24, 257, 8), f"setmaxnreg takes 24 to 256 registers in steps of 8, not {count}")
+        self.emit(f"setmaxnreg.{'inc' if increase else 'dec'}.sync.aligned.u32", count)
+
+    def wait_for_previous_kernel(self) -> None:
+        """After an early start, nothing but a prefetch may touch global memory before this."""
+        self.emit("griddepcontrol.wait")
+
+    def let_next_kernel_start(self) -> None:
+        self.emit("griddepcontrol.launch_dependents")
