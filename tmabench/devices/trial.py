@@ -1,6 +1,6 @@
 """A trial is what a device found out about one variant."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -87,8 +87,11 @@ class Device(Protocol):
         A GPU then times them again, alternating with each other and with the baseline.
         """
 
-    def verify(self, variant: Variant) -> Trial:
-        """Every check and no timing: the build, its SASS, the emulator and, on a GPU, the result there too."""
+    def verify_all(self, variants: Iterable[Variant]) -> Iterator[Trial]:
+        """Every check and no timing: the build, its SASS, the emulator and, on a GPU, the result there too.
+
+        The variants are checked in parallel, and their trials come in order.
+        """
 
     def close(self) -> None:
         """Ends every process that the device started."""

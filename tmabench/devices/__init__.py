@@ -1,0 +1,37 @@
+"""Devices turn a variant into a trial. Importing this loads neither Torch nor Triton, and never initialises CUDA."""
+
+from typing import Literal
+
+from tmabench.devices.gpu import GpuDevice
+from tmabench.devices.model import ModelDevice
+from tmabench.devices.offline import check_in_emulator
+from tmabench.devices.probe import GpuProbe, probe_gpu
+from tmabench.devices.sampling import Effort
+from tmabench.devices.trial import Conditions, Device, DeviceError, Identity, Resources, Status, Trial
+
+__all__ = [
+    "Conditions",
+    "Device",
+    "DeviceError",
+    "Effort",
+    "GpuDevice",
+    "GpuProbe",
+    "Identity",
+    "ModelDevice",
+    "Resources",
+    "Status",
+    "Trial",
+    "check_in_emulator",
+    "open_device",
+    "probe_gpu",
+]
+
+
+def open_device(choice: Literal["auto", "gpu", "model"]) -> Device:
+    """`auto` is the model only where no Hopper GPU is present. A broken driver raises `DeviceError`."""
+    if choice == "model":
+        return ModelDevice()
+    probe = probe_gpu()
+    if choice == "auto" and not probe.gpu and not probe.broken:
+        return ModelDevice()
+    return GpuDevice(probe)

@@ -1,0 +1,123 @@
+"""The device that measures: builds in a pool, ahead of one worker that checks and times on the GPU."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+from tmabench.devices.offline import Built
+from tmabench.devices.pool import BuildPool, cores
+from tmabench.devices.probe import GpuProbe, probe_gpu
+from tmabench.devices.sampling import PROTOCOL, Effort
+from tmabench.devices.station import Station
+from tmabench.devices.trial import DeviceError, Identity, Trial
+from tmabench.devices.worker import RuntimeFactory, Worker, WorkerFailed
+from tmabench.kernels import Case, Config, Variant
+
+_LOAD_S = 300.0  # For a case's references, and the vendor's own search for a baseline.
+_SLOWEST = 1000  # A step of a trial may take this many times the case's roofline, beyond the fixed deadline.
+
+
+class GpuDevice:
+    """Raises `DeviceError` if there is no Hopper GPU, or Torch can't use it."""
+
+    def __init__(
+        self,
+        probe: GpuProbe | None = None,
+        effort: Effort | None = None,
+        runtime: RuntimeFactory | None = None,
+        processes: int | None = None,
+    ) -> None:
+        probe = probe or probe_gpu()
+        if not probe.gpu:
+            raise DeviceError(probe.reason)
+        self.identity = Identity("gpu", probe.name, probe.driver, PROTOCOL, probe.gpu.chip)
+        self._effort = effort or Effort()
+        self._best_ms: dict[Case, float] = {}
+        self.worker = Worker(probe.gpu, self._effort, runtime)
+        self.worker.start()
+        # The worker and the search each keep a core, and come first.
+        self._pool = BuildPool(processes or max(2, cores() - 2), niceness=5)
+        self.lookahead = min(self._pool.size, 8)
+
+    def prepare(self, variants: Iterable[Variant]) -> None:
+        self._pool.prepare(variants)
+
+    def attempt(self, variant: Variant) -> Trial:
+        built, case = self._pool.build(variant), variant.case
+        if not built.build:
+            return built.trial
+        try:
+            self.worker.call(_LOAD_S, Station.load, case, with_baseline=False)
+            trial = self.worker.call(self._deadline_s(case), Station.attempt, built, self._best_ms.get(case))
+        except WorkerFailed as failure:
+            return _failed(built, failure)
+        if trial.time_ms is not None:
+            self._best_ms[case] = min(trial.time_ms, self._best_ms.get(case, trial.time_ms))
+        return trial
+
+    def compare(self, case: Case, configs: Sequence[Config]) -> list[Trial]:
+        """A trial a config, in order: each checked on the GPU, and timed in turns with the others and the baseline."""
+        return self._compare(case, self._build_all(case, configs))
+
+    def final_round(self, case: Case, configs: Sequence[Config]) -> list[Trial]:
+        self._pool.forget(case)
+        builts = self._build_all(case, configs)
+        inspections = [self._pool.start_inspecting(built.trial.variant) for built in builts]
+        trials = self._compare(case, builts)  # Meanwhile, so that the GPU doesn't cool.
+        return [_merged(trial, each.result().trial) for trial, each in zip(trials, inspections, strict=True)]
+
+    def verify_all(self, variants: Iterable[Variant], replays: int = 0) -> Iterator[Trial]:
+        """With `replays`, each variant's graph is run and checked that many more times, to shake out races."""
+        for built in self._pool.inspect(variants):
+            yield self._verify(built, replays) if built.build else built.trial
+
+    def close(self) -> None:
+        self.worker.close()
+        self._pool.close()
+
+    def _build_all(self, case: Case, configs: Sequence[Config]) -> list[Built]:
+        variants = [Variant(case, config) for config in configs]
+        self._pool.prepare(variants)
+        return [self._pool.build(variant) for variant in variants]
+
+    def _verify(self, built: Built, replays: int) -> Trial:
+        case = built.trial.variant.case
+        try:
+            self.worker.call(_LOAD_S, Station.load, case, with_baseline=False)
+            return self.worker.call(self._deadline_s(case), Station.verify, built, replays)
+        except WorkerFailed as failure:
+            return _failed(built, failure)
+
+    def _compare(self, case: Case, builts: Sequence[Built]) -> list[Trial]:
+        """If a variant takes the worker down, the round starts again without it."""
+        trials = [built.trial for built in builts]
+        places = [place for place, built in enumerate(builts) if built.build]
+        while places:
+            try:
+                self.worker.call(_LOAD_S, Station.load, case, with_baseline=True)
+                timed = self.worker.call(self._deadline_s(case), Station.compare, [builts[place] for place in places])
+            except WorkerFailed as failure:
+                for place in [places[failure.note]] if isinstance(failure.note, int) else places.copy():
+                    trials[place] = _failed(builts[place], failure)
+                    places.remove(place)
+            else:
+                for place, trial in zip(places, timed, strict=True):
+                    trials[place] = trial
+                break
+        return trials
+
+    def _deadline_s(self, case: Case) -> float:
+        return self._effort.deadline_s + _SLOWEST * self.identity.chip.floor_ms(case.work) / 1e3
+
+
+def _failed(built: Built, failure: WorkerFailed) -> Trial:
+    where = "" if isinstance(failure.note, int) else "with the case's tensors or its baseline: "
+    return dataclasses.replace(built.trial, status=failure.status, reason=where + failure.reason)
+
+
+def _merged(timed: Trial, inspected: Trial) -> Trial:
+    """A racy kernel usually passes on hardware, so the emulator's word overrules a good time."""
+    if timed.status != "ok":
+        return timed
+    if inspected.status != "ok":
+        return inspected
+    return dataclasses.replace(timed, bank_conflicts=inspected.bank_conflicts)

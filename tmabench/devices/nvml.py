@@ -1,0 +1,58 @@
+"""Reads a GPU's state through NVML, and never changes it. Where NVML is missing, nothing is recorded."""
+
+import functools
+from typing import Any
+
+from tmabench.devices.trial import Conditions
+
+# The bits of `nvmlClocksEventReasons` that slow a busy GPU.
+_THROTTLE_REASONS = {
+    0x002: "application-clocks",
+    0x004: "power-cap",
+    0x008: "hardware-slowdown",
+    0x010: "sync-boost",
+    0x020: "software-thermal",
+    0x040: "hardware-thermal",
+    0x080: "power-brake",
+}
+
+
+def driver_version() -> str | None:
+    nvml = _library()
+    return str(nvml.nvmlSystemGetDriverVersion()) if nvml else None
+
+
+def read_conditions(uuid: str) -> Conditions | None:
+    """By UUID, since NVML numbers GPUs in its own order and ignores `CUDA_VISIBLE_DEVICES`."""
+    if not (nvml := _library()):
+        return None
+    try:
+        gpu = _handle(uuid)
+        reasons = nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu)
+        return Conditions(
+            nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
+            nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_MEM),
+            nvml.nvmlDeviceGetPowerUsage(gpu) / 1e3,
+            nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+            tuple(name for bit, name in _THROTTLE_REASONS.items() if reasons & bit),
+        )
+    except nvml.NVMLError:
+        return None
+
+
+@functools.cache
+def _handle(uuid: str) -> Any:
+    return _library().nvmlDeviceGetHandleByUUID(uuid)
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml

@@ -1,0 +1,45 @@
+"""Calls into `cuda.bindings`, with status codes turned into exceptions."""
+
+import functools
+from typing import Any
+
+# After one of these, every call in the process fails: only a new process can use the GPU again.
+_STICKY = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+
+
+class NoDriver(RuntimeError):
+    """This machine has no NVIDIA driver, or no bindings for it."""
+
+
+class DriverError(RuntimeError):
+    """`code` is the `CUresult` that `function` returned."""
+
+    def __init__(self, function: str, code: int) -> None:
+        super().__init__(function, code)
+        self.function = function
+        self.code = code
+
+    @property
+    def sticky(self) -> bool:
+        return self.code in _STICKY
+
+    def __str__(self) -> str:
+        names = {int(result): result.name for result in bindings().CUresult}
+        return f"{self.function} failed with {names.get(self.code, 'an unknown error')} ({self.code})"
+
+
+@functools.cache
+def bindings() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise NoDriver(f"cuda-bindings, which needs Linux, is not installed ({error})") from None
+    return driver
+
+
+def call(function: str, *arguments: object) -> Any:
+    """The function's first result after its status, if it has one."""
+    status, *results = getattr(bindings(), function)(*arguments)
+    if int(status):
+        raise DriverError(function, int(status))
+    return results[0] if results else None

@@ -1,0 +1,115 @@
+"""A loaded kernel, and launches of it. Every call needs its GPU's context to be current: see `use_gpu`."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any, Self
+
+from tmabench.driver.calls import DriverError, bindings, call
+from tmabench.driver.gpus import attribute
+from tmabench.driver.maps import MAP_BYTES, encode_map
+from tmabench.hopper import Capacity, Kernel, Launch, TensorLike, TensorMap
+from tmabench.hopper.limits import require, round_up
+
+
+class Module:
+    """Close it only once its launches have ended, and no graph holds one."""
+
+    def __init__(self, kernel: Kernel, cubin: bytes) -> None:
+        self.kernel = kernel
+        self._handle = call("cuModuleLoadData", cubin)
+        try:
+            self.function = call("cuModuleGetFunction", self._handle, kernel.entry.encode())
+            limit = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuFuncSetAttribute", self.function, limit, kernel.shared_bytes)
+            self.capacity = self._find_capacity()
+        except DriverError:
+            self.close()
+            raise
+
+    def encode(self, launch: Launch) -> "EncodedLaunch":
+        return EncodedLaunch(self, launch)
+
+    def bind(self, tensors: Mapping[str, TensorLike]) -> "EncodedLaunch":
+        """The launch that the kernel's plan gives for these tensors."""
+        return self.encode(self.kernel.plan.bind(tensors, self.capacity))
+
+    def close(self) -> None:
+        if self._handle is not None:
+            handle, self._handle = self._handle, None
+            call("cuModuleUnload", handle)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        try:
+            self.close()
+        except DriverError:
+            if error is None:  # After a fault the unload fails too, and would hide the first error.
+                raise
+
+    def _find_capacity(self) -> Capacity:
+        kernel = self.kernel
+        sms = attribute(call("cuCtxGetDevice"), "MULTIPROCESSOR_COUNT")
+        if kernel.cluster_size == 1:
+            query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+            return Capacity(sms, sms * call(query, self.function, kernel.threads, kernel.shared_bytes))
+        # A cluster sits in one GPC, and GPCs differ in size, so only the driver knows how many fit.
+        x, y, z = kernel.cluster
+        config = _launch_config(kernel, (x * sms, y, z), early_start=False)
+        return Capacity(sms, call("cuOccupancyMaxActiveClusters", self.function, config))
+
+
+class EncodedLaunch:
+    """A launch with its maps encoded: call it with a stream's handle, as often as you like.
+
+    The driver copies the arguments at each call, so this need not outlive a launch or a captured graph.
+    """
+
+    def __init__(self, module: Module, launch: Launch) -> None:
+        kernel = module.kernel
+        require(
+            all(extent % size == 0 for extent, size in zip(launch.grid, kernel.cluster, strict=True)),
+            f"the grid is {launch.grid}, and each extent must be a multiple of the cluster's, {kernel.cluster}",
+        )
+        count = len(launch.arguments)
+        self._memory = ctypes.create_string_buffer((count + 1) * MAP_BYTES)
+        first = round_up(ctypes.addressof(self._memory), MAP_BYTES)
+        slots = range(first, first + count * MAP_BYTES, MAP_BYTES)
+        for slot, argument in zip(slots, launch.arguments, strict=True):
+            if isinstance(argument, TensorMap):
+                encode_map(argument, slot)
+            else:
+                value = argument.to_bytes()
+                ctypes.memmove(slot, value, len(value))
+        self._pointers = (ctypes.c_void_p * count)(*slots)
+        self._parameters = ctypes.addressof(self._pointers) if count else 0
+        self._function = module.function
+        self._config = _launch_config(kernel, launch.grid, kernel.early_start)
+
+    def __call__(self, stream: int) -> None:
+        self._config.hStream = stream
+        call("cuLaunchKernelEx", self._config, self._function, self._parameters, 0)
+
+
+def _launch_config(kernel: Kernel, grid: tuple[int, int, int], early_start: bool) -> Any:
+    cuda = bindings()
+    attributes = []
+    if kernel.cluster_size > 1:
+        cluster = cuda.CUlaunchAttribute()
+        cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = kernel.cluster
+        attributes.append(cluster)
+    if early_start:
+        overlap = cuda.CUlaunchAttribute()
+        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(overlap)
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes = kernel.shared_bytes
+    if attributes:
+        config.attrs = attributes
+        config.numAttrs = len(attributes)
+    return config
