@@ -21,6 +21,7 @@ class _Arena:
     """`count` copies of one tensor, each between guard bands, in one allocation."""
 
     def __init__(self, spec: TensorSpec, count: int, poison: int, device: str) -> None:
+        self.spec = spec
         size = spec.dtype.size_bytes
         slot_bytes = round_up(spec.span * size, GUARD_BYTES) + 2 * GUARD_BYTES
         self.bytes = torch.full((count, slot_bytes), poison, dtype=torch.uint8, device=device)
@@ -47,8 +48,11 @@ class Operands:
         self.sets = [{name: arena.values[index] for name, arena in arenas.items()} for index in range(count)]
         self._output = arenas.pop(OUTPUT)
         self._inputs = arenas
-        for arena in arenas.values():
-            arena.values.copy_(_draw(arena.values[0], data, generator))
+        for place, arena in enumerate(arenas.values()):
+            values = _draw(arena.values[0], data, generator)
+            if arena.spec.nonzero:  # Never 1, and unlike its neighbour: a factor dropped or used twice must show.
+                values = (-1) ** place * (torch.full_like(values, 2) if data == "integers" else 0.75 + values / 8)
+            arena.values.copy_(values)
         self._pristine = {name: arena.words[0].clone() for name, arena in arenas.items()}
 
         reference = case.workload.reference(case.problem, {name: self.sets[0][name] for name in arenas})

@@ -1,0 +1,324 @@
+"""A test double of the CUDA driver, under the real `cuda.bindings`.
+
+It checks the documented argument rules, and runs launches in the emulator. A cubin holds no PTX and an address has no
+size, so `install` also watches `tmabench.driver` for those two things. All else comes through the driver's calls.
+"""
+
+import ctypes
+import dataclasses
+import itertools
+import os
+import re
+import signal
+import struct
+import sys
+import time
+import traceback
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from pathlib import Path
+
+from tests.doubles import map_rules
+from tests.doubles.map_rules import Refused, need
+from tests.doubles.script import Script, ptx_key
+from tmabench.hopper import Element, Im2col, Kernel, Launch, MapFormat, Scalar, TensorMap
+
+SMS = 4
+STREAM = 0x57EA
+CONTEXT = 0xC0DE
+_ATTRIBUTES = {16: SMS, 36: 2_619_000, 37: 5120, 38: 1 << 16, 97: 232_448}
+_CLUSTER_DIMENSION, _STREAM_SERIALIZATION = 4, 6
+_FAULT_CODES = {"out-of-bounds": 700, "misaligned": 716}
+_INT, _UINT, _U64, _HANDLE = POINTER(c_int), POINTER(c_uint), POINTER(c_uint64), POINTER(c_void_p)
+
+current = None  # The double in this process.
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(_Attribute)),
+        ("count", c_uint),
+    )
+
+
+@dataclasses.dataclass
+class _Function:
+    source: Kernel
+    shared_limit: int = 48 * 1024
+
+
+@dataclasses.dataclass
+class Node:
+    """A launch, its arguments copied."""
+
+    handle: int
+    key: str
+    kernel: Kernel
+    launch: Launch
+
+
+def _api(*types, context=True):
+    """Marks a driver function, with its C argument types."""
+
+    def mark(method):
+        method.api = (types, context)
+        return method
+
+    return mark
+
+
+class LibCuda:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.sources, self.regions = {}, {}  # By cubin, and by address.
+        self.functions = {}
+        self.capture = None  # The nodes of the graph being captured.
+        self.error = 0  # A sticky one.
+        self._maps, self._callbacks = [], {}
+        self._handles = itertools.count(0x1000, 0x10)
+        self._initialised = self._has_context = False
+
+    @property
+    def script(self):
+        return Script.read(self.folder)
+
+    def log(self, event):
+        with (self.folder / "events").open("a") as file:
+            file.write(f"{os.getpid()} {event}\n")
+
+    def find(self, name):
+        name = name.decode()
+        if name not in self._callbacks and name.startswith("cu") and hasattr(self, name):
+            types, _ = getattr(self, name).api
+            self._callbacks[name] = ctypes.CFUNCTYPE(c_int, *types)(lambda *arguments: self._call(name, arguments))
+        return ctypes.cast(self._callbacks.get(name), c_void_p).value
+
+    def _call(self, name, arguments):
+        method = getattr(self, name)
+        try:
+            need(self._initialised or name in ("cuInit", "cuDriverGetVersion", "cuGetProcAddress"), "no cuInit", 3)
+            need(self._has_context or not method.api[1], "no current context", 201)
+            return (self.error if method.api[1] else 0) or method(*arguments) or 0
+        except Refused as refusal:
+            self.log(f"refused {name}: {refusal}")
+            return refusal.code
+        except BaseException:  # ctypes would print it, and return success.
+            traceback.print_exc()
+            return 999
+
+    def execute(self, node, timed=False):
+        """As on a GPU, a kernel's fault shows only in later calls."""
+        from tmabench import emulator
+
+        need(node.handle in self.functions, "the kernel's module was unloaded", 400)
+        fault = self.script.faults.get(node.key, "")
+        fault = fault.removesuffix("-when-timed") if timed else fault
+        if fault == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "sticky":
+            self.error = 700
+        if fault == "hang":
+            self._hang()
+        if self.error or fault == "skip":
+            return
+        try:
+            emulator.run(node.kernel, node.launch, hazards=False)
+        except emulator.KernelFault as error:
+            if error.kind == "deadlock":
+                self._hang()
+            self.error = _FAULT_CODES.get(error.kind, 719)
+
+    def _hang(self):
+        self.log("hang")
+        time.sleep(3600)
+
+    @_api(c_char_p, _HANDLE, c_int, c_uint64, _INT, context=False)
+    def cuGetProcAddress(self, name, function, version, flags, status):
+        function[0] = self.find(name)
+        status[0] = 0 if function[0] else 1
+
+    @_api(c_uint, context=False)
+    def cuInit(self, flags):
+        self.log("init")
+        self._initialised = not self.script.init_error
+        return self.script.init_error
+
+    @_api(_INT, context=False)
+    def cuDriverGetVersion(self, version):
+        version[0] = 13000
+
+    @_api(_INT, context=False)
+    def cuDeviceGetCount(self, count):
+        count[0] = 1
+
+    @_api(_INT, c_int, context=False)
+    def cuDeviceGet(self, device, ordinal):
+        need(ordinal == 0, "no such device", 101)
+        device[0] = 0
+
+    @_api(c_void_p, c_int, c_int, context=False)
+    def cuDeviceGetName(self, name, length, device):
+        ctypes.memmove(name, b"test double\0junk", 16)
+
+    @_api(c_void_p, c_int, context=False)
+    def cuDeviceGetUuid(self, uuid, device):
+        ctypes.memmove(uuid, bytes(range(16)), 16)
+
+    @_api(_INT, c_int, c_int, context=False)
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        value[0] = (_ATTRIBUTES | dict(zip((75, 76), self.script.capability, strict=True)))[attribute]
+
+    @_api(_HANDLE, c_int, context=False)
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        context[0] = CONTEXT
+
+    @_api(c_void_p, context=False)
+    def cuCtxSetCurrent(self, context):
+        self._has_context = context == CONTEXT
+
+    @_api(_INT)
+    def cuCtxGetDevice(self, device):
+        device[0] = 0
+
+    @_api()
+    def cuCtxResetPersistingL2Cache(self):
+        need(self.capture is None, "not allowed during capture", 900)
+        self.log("reset-l2")
+
+    @_api(_HANDLE, c_void_p)
+    def cuModuleLoadData(self, module, image):
+        need(ctypes.string_at(image, 4) == b"\x7fELF", "not a cubin", 200)
+        cubin = next(cubin for cubin in reversed(self.sources) if ctypes.string_at(image, len(cubin)) == cubin)
+        module[0] = next(self._handles)
+        self.functions[module[0]] = _Function(self.sources[cubin])
+        self.log("load")
+
+    @_api(c_void_p)
+    def cuModuleUnload(self, module):
+        need(self.functions.pop(module, None), "no such module", 400)
+        self.log("unload")
+
+    @_api(_HANDLE, c_void_p, c_char_p)
+    def cuModuleGetFunction(self, function, module, name):
+        need(re.search(rf"\.entry\s+{re.escape(name.decode())}\b", self.functions[module].source.ptx), "no entry", 500)
+        function[0] = module
+
+    @_api(c_void_p, c_int, c_int)
+    def cuFuncSetAttribute(self, function, attribute, value):
+        need(attribute == 8 and 0 <= value <= _ATTRIBUTES[97], "the dynamic shared size")
+        self.functions[function].shared_limit = value
+
+    @_api(_INT, c_void_p, c_int, c_size_t)
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, blocks, function, threads, shared_bytes):
+        fits = shared_bytes <= self.functions[function].shared_limit
+        blocks[0] = min(233_472 // (shared_bytes + 1024), 2048 // threads, 2) if fits else 0
+
+    @_api(_INT, c_void_p, POINTER(_Config))
+    def cuOccupancyMaxActiveClusters(self, clusters, function, config):
+        kernel = self._configured(function, config[0])
+        need(kernel.cluster_size > 1, "no cluster size was given")
+        clusters[0] = max(1, SMS // kernel.cluster_size)
+
+    @_api(c_void_p, c_int, c_uint, c_void_p, _U64, _U64, _UINT, _UINT, c_int, c_int, c_int, c_int)
+    def cuTensorMapEncodeTiled(self, destination, element, rank, address, dims, strides, box, *modes):
+        need(1 <= rank <= 5 and all(0 < extent <= 256 for extent in box[:rank]), "tensorRank or boxDim")
+        self._encode(destination, element, rank, address, dims, strides, tuple(box[:rank]), None, *modes)
+
+    @_api(c_void_p, c_int, c_uint, c_void_p, _U64, _U64, _INT, _INT, c_uint, c_uint, _UINT, c_int, c_int, c_int, c_int)
+    def cuTensorMapEncodeIm2col(self, destination, element, rank, address, dims, strides, lower, upper, *rest):
+        need(3 <= rank <= 5, "tensorRank")
+        map_rules.check_pixel_box(dims[:rank], lower[: rank - 2], upper[: rank - 2], *rest[:2])
+        corners = Im2col(tuple(lower[: rank - 2]), tuple(upper[: rank - 2]))
+        self._encode(destination, element, rank, address, dims, strides, rest[:2], corners, *rest[2:])
+
+    def _encode(self, destination, element, rank, address, dims, strides, box, corners, steps, *modes):
+        need(dims and strides and steps, "a null array")
+        dims, strides, steps = tuple(dims[:rank]), tuple(strides[: rank - 1]), tuple(steps[:rank])
+        interleave, swizzle, promotion, fill = modes
+        map_rules.check_tensor(destination, element, address, dims, strides, steps, *modes)
+        map_rules.check_row(element, box[0], interleave, swizzle)
+        widths = (
+            map_rules.SWIZZLE_BYTES[swizzle],
+            map_rules.PROMOTION_BYTES[promotion],
+            map_rules.INTERLEAVE_BYTES[interleave],
+        )
+        format = MapFormat(Element(element), box, *widths, bool(fill), steps, corners)
+        self._maps.append(TensorMap(format, address, dims, strides))
+        ctypes.memmove(destination, struct.pack("<16Q", *[len(self._maps)] * 16), 128)
+
+    @_api(POINTER(_Config), c_void_p, _HANDLE, c_void_p)
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        config = config[0]
+        kernel = self._configured(function, config)
+        need(config.stream == STREAM, "not the runtime's stream", 400)
+        need(not extra, "extra is given as well as kernelParams")
+        need(self.script.faults.get(ptx_key(kernel.ptx)) != "refuse", "scripted", 701)
+        declared = re.findall(r"\.param\s[^,)]*", re.search(r"\.entry[^(]*\([^)]*\)", kernel.ptx)[0])
+        arguments = tuple(self._argument(text, parameters[index]) for index, text in enumerate(declared))
+        addresses = {argument.address if isinstance(argument, TensorMap) else argument.value for argument in arguments}
+        regions = tuple(self.regions[address] for address in addresses if address in self.regions)
+        node = Node(function, ptx_key(kernel.ptx), kernel, Launch(tuple(config.grid), arguments, regions))
+        self.execute(node) if self.capture is None else self.capture.append(node)
+
+    def _configured(self, handle, config):
+        need(handle in self.functions, "no such function", 400)
+        function = self.functions[handle]
+        attributes = {each.id: tuple(each.value[:3]) for each in config.attributes[: config.count]}
+        need(set(attributes) <= {_CLUSTER_DIMENSION, _STREAM_SERIALIZATION}, "an unknown launch attribute")
+        cluster = attributes.get(_CLUSTER_DIMENSION, (1, 1, 1))
+        need(all(size and extent % size == 0 for extent, size in zip(config.grid, cluster, strict=True)), "grid", 912)
+        need(all(config.grid) and 0 < config.block[0] <= 1024 and config.block[1:] == [1, 1], "grid or block")
+        need(config.shared_bytes <= function.shared_limit, "more shared memory than the function's attribute allows")
+        if required := re.search(r"\.reqntid (\d+)", function.source.ptx):
+            need(config.block[0] == int(required[1]), "the block is not the .reqntid")
+        if required := re.search(r"\.reqnctapercluster ([\d, ]+)", function.source.ptx):
+            need(cluster == (*map(int, required[1].split(",")), 1, 1)[:3], "not the .reqnctapercluster", 912)
+        return dataclasses.replace(
+            function.source,
+            threads=config.block[0],
+            shared_bytes=config.shared_bytes,
+            cluster=cluster,
+            early_start=attributes.get(_STREAM_SERIALIZATION, (0,))[0] == 1,
+        )
+
+    def _argument(self, declaration, address):
+        if "[128]" in declaration:
+            words = set(struct.unpack("<16Q", ctypes.string_at(address, 128)))
+            need(len(words) == 1 and 0 < min(words) <= len(self._maps), "a parameter is not an encoded map")
+            return self._maps[min(words) - 1]
+        kind, bits = re.search(r"\.([usbf])(8|16|32|64)\b", declaration).groups()
+        raw = ctypes.string_at(address, int(bits) // 8)
+        if kind == "f":
+            return Scalar(f"f{bits}", struct.unpack("<f" if bits == "32" else "<d", raw)[0])
+        return Scalar(f"u{bits}", int.from_bytes(raw, sys.byteorder))
+
+
+def install(folder):
+    """Loads the double as this process's `libcuda.so.1`. `folder` holds the built library and the script."""
+    global current
+    from tmabench.driver import Module
+
+    double = current = LibCuda(folder)
+    library = ctypes.CDLL(str(Path(folder, "libcuda.so.1")), ctypes.RTLD_GLOBAL)
+    double.finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)(double.find)
+    c_void_p.in_dll(library, "find_function").value = ctypes.cast(double.finder, c_void_p).value
+    load, encode = Module.__init__, Module.encode
+
+    def watched_load(module, kernel, cubin):
+        double.sources.pop(cubin, None)  # The newest comes last.
+        double.sources[cubin] = kernel
+        load(module, kernel, cubin)
+
+    def watched_encode(module, launch):
+        double.regions.update({region.address: region for region in launch.regions})
+        return encode(module, launch)
+
+    Module.__init__, Module.encode = watched_load, watched_encode
+    return double
