@@ -3,12 +3,9 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from tmabench.hopper import limits
 from tmabench.hopper.launch import Capacity, TensorLike
-
-Size: TypeAlias = "Expression | int"
 
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
@@ -24,19 +21,21 @@ class Expression:
     """An operator over two sizes, or a leaf: a tensor's `size`, `stride` or `address`, or `sms` or `clusters`."""
 
     kind: str
-    operands: tuple[Size, ...] = ()
+    operands: tuple["Size", ...] = ()
     tensor: str = ""
     axis: int = 0
 
-    def __add__(self, other: Size) -> "Expression":
+    def __add__(self, other: "Size") -> "Expression":
         return Expression("add", (self, other))
 
-    def __mul__(self, other: Size) -> "Expression":
+    def __mul__(self, other: "Size") -> "Expression":
         return Expression("mul", (self, other))
 
-    def __floordiv__(self, other: Size) -> "Expression":
+    def __floordiv__(self, other: "Size") -> "Expression":
         return Expression("floor_div", (self, other))
 
+
+Size = Expression | int
 
 SMS = Expression("sms")
 RESIDENT_CLUSTERS = Expression("clusters")

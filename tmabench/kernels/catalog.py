@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tmabench.kernels.case import Case
+from tmabench.kernels.copy import Copy
+from tmabench.kernels.gemm import Gemm
 from tmabench.kernels.keys import InputError, Keys, nearest
 from tmabench.kernels.workload import Workload
 
-WORKLOADS: dict[str, Workload[Any]] = {}
+WORKLOADS: dict[str, Workload[Any]] = {workload.name: workload for workload in (Gemm(), Copy())}
 
 
 def workload_named(name: str) -> Workload[Any]:

@@ -55,5 +55,9 @@ def knob(*values: Value, default: Value) -> Any:
     return dataclasses.field(default=default, metadata={"values": values})
 
 
+def describe(typed_config: Any) -> str:
+    return str(Config(vars(typed_config)))
+
+
 def knobs_of(config_class: type) -> dict[str, tuple[Value, ...]]:
     return {field.name: field.metadata["values"] for field in dataclasses.fields(config_class)}

@@ -34,6 +34,10 @@ class DType(StrEnum):
         return _TYPES[self][1]
 
     @property
+    def triton(self) -> str:
+        return {DType.FP8: "fp8e4nv"}.get(self, self.value.replace("uint", "u").replace("int", "i"))
+
+    @property
     def torch(self) -> "torch.dtype":
         import torch
 

@@ -32,6 +32,7 @@ class TensorSpec:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...] = ()
+    nonzero: bool = False  # A factor of the whole result: test data near zero would hide every fault.
 
     def __post_init__(self) -> None:
         if not self.strides:
@@ -95,6 +96,7 @@ class Workload(ABC, Generic[P]):
     baseline_name: str
     backends: tuple[Backend[P, Any], ...]  # The first is the default.
     modelled: frozenset[str]  # The knobs that `demand` depends on.
+    examples: tuple[Mapping[str, Value], ...] = ()  # Large, ragged problems that between them use every key.
 
     @abstractmethod
     def problem(self, keys: Keys) -> P:

@@ -6,7 +6,7 @@ from tmabench.ptx.memory import HalfType
 from tmabench.ptx.tiles import WGMMA_K_BYTES, Major, MatrixDescriptor, TileLayout
 from tmabench.ptx.tma import HINTS, MapParam
 from tmabench.ptx.values import Float, GlobalPointer, Half, Int, IntLike, Predicate, SharedPointer
-from tmabench.ptx.wgmma import WGMMA_M, Accumulator, InputType, OperandTile
+from tmabench.ptx.wgmma import WGMMA_M, Accumulator, InputType, OperandTile, SharedOperand
 
 __all__ = [
     "BARRIER_BYTES",
@@ -27,6 +27,7 @@ __all__ = [
     "MatrixDescriptor",
     "OperandTile",
     "Predicate",
+    "SharedOperand",
     "SharedPointer",
     "TileLayout",
 ]

@@ -37,7 +37,7 @@ class Tma(Code):
         barrier: SharedPointer,
         *,
         offsets: Sequence[IntLike] = (),
-        multicast: "IntLike | None" = None,
+        multicast: IntLike | None = None,
         hint: str = "none",
     ) -> None:
         """`multicast` has a bit for each rank of the cluster that gets the box, and its bytes on its own barrier."""

@@ -1,12 +1,12 @@
 """Typed registers. Arithmetic on them writes the instruction, and folds what is known while building."""
 
+from __future__ import annotations
+
 import math
-from typing import ClassVar, Self, TypeAlias
+from typing import ClassVar, Self
 
 from tmabench.hopper.limits import require
 from tmabench.ptx.code import Code
-
-IntLike: TypeAlias = "Int | int"
 
 
 class Register:
@@ -27,7 +27,7 @@ class Register:
         self.code.rename(self._name, name)
         return self
 
-    def assign(self, value: "Self | int", when: "Predicate | None" = None) -> None:
+    def assign(self, value: Self | int, when: Predicate | None = None) -> None:
         self.code.emit(f"mov.{self.type}", self, value, when=when)
 
     def __str__(self) -> str:
@@ -40,10 +40,10 @@ class Register:
 class Predicate(Register):
     type = "pred"
 
-    def __and__(self, other: "Predicate") -> "Predicate":
+    def __and__(self, other: Predicate) -> Predicate:
         return Predicate.result(self.code, "and.pred", self, other)
 
-    def select(self, if_true: IntLike, if_false: IntLike) -> "Int":
+    def select(self, if_true: IntLike, if_false: IntLike) -> Int:
         return Int.result(self.code, "selp.b32", if_true, if_false, self)
 
 
@@ -55,52 +55,52 @@ class Int(Register):
 
     type = "b32"
 
-    def _apply(self, instruction: str, *operands: IntLike) -> "Int":
+    def _apply(self, instruction: str, *operands: IntLike) -> Int:
         require(
             all(isinstance(operand, Int | int) for operand in operands),
             f"{instruction} takes 32-bit integers, not {', '.join(type(operand).__name__ for operand in operands)}",
         )
         return Int.result(self.code, instruction, *operands)
 
-    def __add__(self, other: IntLike) -> "Int":
+    def __add__(self, other: IntLike) -> Int:
         return self if _is(other, 0) else self._apply("add.s32", self, other)
 
-    def __sub__(self, other: IntLike) -> "Int":
+    def __sub__(self, other: IntLike) -> Int:
         return self if _is(other, 0) else self._apply("sub.s32", self, other)
 
-    def __rsub__(self, other: int) -> "Int":
+    def __rsub__(self, other: int) -> Int:
         return self._apply("sub.s32", other, self)
 
-    def __mul__(self, other: IntLike) -> "Int":
+    def __mul__(self, other: IntLike) -> Int:
         return self if _is(other, 1) else self._apply("mul.lo.s32", self, other)
 
-    def __floordiv__(self, other: IntLike) -> "Int":
+    def __floordiv__(self, other: IntLike) -> Int:
         if isinstance(other, int) and other.bit_count() == 1:
             return self if other == 1 else self._apply("shr.u32", self, other.bit_length() - 1)
         return self._apply("div.u32", self, other)
 
-    def __mod__(self, other: IntLike) -> "Int":
+    def __mod__(self, other: IntLike) -> Int:
         if isinstance(other, int) and other.bit_count() == 1:
             return self & (other - 1)
         return self._apply("rem.u32", self, other)
 
-    def __divmod__(self, other: IntLike) -> "tuple[Int, Int]":
+    def __divmod__(self, other: IntLike) -> tuple[Int, Int]:
         quotient = self // other
         return quotient, self - quotient * other
 
-    def __and__(self, other: IntLike) -> "Int":
+    def __and__(self, other: IntLike) -> Int:
         return self._apply("and.b32", self, other)
 
-    def __xor__(self, other: IntLike) -> "Int":
+    def __xor__(self, other: IntLike) -> Int:
         return self if _is(other, 0) else self._apply("xor.b32", self, other)
 
-    def __rlshift__(self, other: int) -> "Int":
+    def __rlshift__(self, other: int) -> Int:
         return self._apply("shl.b32", other, self)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def minimum(self, other: IntLike) -> "Int":
+    def minimum(self, other: IntLike) -> Int:
         return self._apply("min.s32", self, other)
 
     def _compare(self, relation: str, other: IntLike) -> Predicate:
@@ -122,16 +122,19 @@ class Int(Register):
         self.code.emit("add.s32", self, self, step)
 
 
+IntLike = Int | int
+
+
 class Float(Register):
     type = "f32"
 
-    def __add__(self, other: "Float") -> "Float":
+    def __add__(self, other: Float) -> Float:
         return Float.result(self.code, "add.rn.f32", self, other)
 
-    def __mul__(self, other: "Float") -> "Float":
+    def __mul__(self, other: Float) -> Float:
         return Float.result(self.code, "mul.rn.f32", self, other)
 
-    def increment(self, other: "Float") -> None:
+    def increment(self, other: Float) -> None:
         self.code.emit("add.rn.f32", self, self, other)
 
     def clear(self) -> None:
@@ -147,7 +150,7 @@ class Wide(Register):
 
 
 class GlobalPointer(Wide):
-    def at(self, index: Int, element_bytes: int) -> "GlobalPointer":
+    def at(self, index: Int, element_bytes: int) -> GlobalPointer:
         return GlobalPointer.result(self.code, "mad.wide.u32", index, element_bytes, self)
 
 
@@ -161,7 +164,7 @@ class SharedPointer:
     def alignment(self) -> int:
         return math.gcd(self._base_alignment, self.offset_bytes)
 
-    def at(self, index: IntLike, stride_bytes: int = 1) -> "SharedPointer":
+    def at(self, index: IntLike, stride_bytes: int = 1) -> SharedPointer:
         if isinstance(index, int):
             return SharedPointer(self.base, self.offset_bytes + index * stride_bytes, self._base_alignment)
         base = Int.result(self.base.code, "mad.lo.s32", index, stride_bytes, self.base)
@@ -181,7 +184,7 @@ class PeerPointer:
     def alignment(self) -> int:
         return self._pointer.alignment
 
-    def at(self, index: IntLike, stride_bytes: int = 1) -> "PeerPointer":
+    def at(self, index: IntLike, stride_bytes: int = 1) -> PeerPointer:
         return PeerPointer(self._pointer.at(index, stride_bytes))
 
     def __str__(self) -> str:

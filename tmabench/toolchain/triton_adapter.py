@@ -25,6 +25,7 @@ class Descriptor:
     block: tuple[int, ...]
     element: Element
     nan_fill: bool = False
+    dtype: str = ""  # Triton's name for the type, where the element doesn't give it, as for fp8.
 
     @property
     def shape(self) -> list[Size]:
@@ -109,7 +110,7 @@ def _descriptor_plans(descriptor: Descriptor, layout: Mapping[str, Any]) -> list
 
 def _signature_type(argument: Descriptor | ScalarPlan) -> str:
     if isinstance(argument, Descriptor):
-        return f"tensordesc<{_ELEMENT_NAMES[argument.element]}{list(argument.block)}>"
+        return f"tensordesc<{argument.dtype or _ELEMENT_NAMES[argument.element]}{list(argument.block)}>"
     return argument.type.replace("s", "i")
 
 

@@ -1,0 +1,179 @@
+"""`copy`: a tensor goes through shared memory by TMA alone. No thread touches the data."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from tmabench.hopper import Chip, Kernel, ScalarPlan, Work, sizes
+from tmabench.hopper.limits import SHARED_BYTES_PER_BLOCK, WARP, require
+from tmabench.kernels.config import Config, Value, describe, knob
+from tmabench.kernels.dtypes import DType
+from tmabench.kernels.keys import InputError, Keys
+from tmabench.kernels.pipeline import boxes, knobs
+from tmabench.kernels.pipeline.boxes import BoxConfig, TileWalk, Tiling
+from tmabench.kernels.pipeline.ring import Reader, Ring
+from tmabench.kernels.workload import OUTPUT, Backend, Demand, TensorSpec, Workload
+from tmabench.ptx import Builder
+from tmabench.toolchain import Descriptor, TritonProgram
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_DTYPES = tuple(dtype for dtype in DType if dtype.size_bytes <= 4)
+
+
+@dataclass(frozen=True)
+class CopyProblem:
+    shape: tuple[int, ...]
+    dtype: DType = DType.BF16
+    fill: str = "zero"  # What a load reads past the tensor's edge. The store drops it again.
+
+    def tiling(self, config: BoxConfig) -> Tiling:
+        return Tiling(config, len(self.shape), self.dtype, nan_fill=self.fill == "nan")
+
+
+@dataclass(frozen=True)
+class CopyConfig(BoxConfig):
+    # How L2 should treat the output's lines.
+    hint_out: str = knobs.hint_knob()
+
+
+def _ptx_kernel(problem: CopyProblem, config: CopyConfig) -> Kernel:
+    tiling = problem.tiling(config)
+    k = Builder("copy", f"copy {problem.dtype} {describe(config)}")
+    source, destination = k.tensor_map("a", tiling.map_over("a")), k.tensor_map(OUTPUT, tiling.map_over(OUTPUT))
+    tiles = TileWalk(k, tiling, "a")
+    slots = k.shared("ring", config.stages * tiling.slot_bytes, 1024)
+    ring = Ring(k, config.stages, readers=1)
+
+    k.comment("Barriers.")
+    is_producer = k.warp_index().equals(0).named("is_producer")
+    with k.when(is_producer), k.one_lane():
+        k.prefetch_map(source)
+        k.prefetch_map(destination)
+        ring.initialise()
+    k.publish_barriers(to_cluster=False)
+
+    k.comment("Producer.")
+    with k.when(is_producer):
+        with k.one_lane():
+            boxes.produce(k, tiling, ring, slots, tiles, source)
+        k.exit()
+
+    k.comment("One thread stores each slot as it fills.")
+    with k.one_lane():
+        reader = Reader(ring)
+        for index in tiles.indices():
+            panels = list(tiles.panels(index))
+            start = slots.at(reader.wait(), tiling.slot_bytes)
+            for offset, coordinates in panels:
+                k.tma_store(destination, coordinates, start.at(offset), config.hint_out)
+            k.commit_stores()
+            k.wait_stores(pending=0)  # The slot is free once the store has read it, long before the data lands.
+            reader.advance()
+            reader.release_previous()
+    return k.finish(2 * WARP, tiles.blocks)
+
+
+@dataclass(frozen=True)
+class TritonConfig:
+    box: Value = knob(default="")
+    stages: int = knob(2, 3, 4, 5, 6, 8, default=3)
+
+
+def _triton_rules(problem: CopyProblem, config: TritonConfig) -> None:
+    extents = boxes.extents_of(config.box)
+    require(len(extents) == len(problem.shape), f"box={config.box} needs an extent for each axis")
+    require(all(extent.bit_count() == 1 for extent in extents), "Triton's tiles are powers of two")
+    require(extents[-1] * problem.dtype.size_bytes >= 16, "a box row is at least 16 bytes")
+    require(max(extents if len(extents) == 1 else extents[:-1]) <= 256, "Triton can't split a tile of over 256 rows")
+    tile_bytes = math.prod(extents) * problem.dtype.size_bytes
+    require(tile_bytes % 128 == 0, "every stage must start on 128 bytes of shared memory: use a larger box")
+    require(tile_bytes <= 32768, "Triton moves a tile through registers, and one of over 32 KiB would spill")
+    require(
+        (config.stages + 1) * tile_bytes + 2048 <= SHARED_BYTES_PER_BLOCK,
+        f"the ring and the output tile need more than a block's {SHARED_BYTES_PER_BLOCK} bytes of shared memory: "
+        "use fewer stages or a smaller box",
+    )
+
+
+def _triton_program(problem: CopyProblem, config: TritonConfig) -> TritonProgram:
+    from tmabench.kernels.triton_kernels import copy
+
+    extents, dtype = boxes.extents_of(config.box), problem.dtype
+    axes = tuple(range(len(extents)))
+    maps = [
+        Descriptor(name, axes, extents, dtype.element, problem.fill == "nan", dtype.triton) for name in ("a", OUTPUT)
+    ]
+    counts = [sizes.ceil_div(sizes.size("a", axis), extents[axis]) for axis in axes]
+    tiles = math.prod(counts[1:], start=counts[0])
+    grid = (sizes.minimum(tiles, sizes.RESIDENT_CLUSTERS), 1, 1)
+    return TritonProgram(copy, (*maps, ScalarPlan("s32", tiles)), {"STAGES": config.stages}, grid, 4, config.stages)
+
+
+class Copy(Workload[CopyProblem]):
+    name = "copy"
+    problem_class = CopyProblem
+    baseline_name = "Tensor.copy_"
+    backends = (
+        Backend("ptx", CopyConfig, lambda problem, config: problem.tiling(config).check(), _ptx_kernel),
+        Backend("triton", TritonConfig, _triton_rules, _triton_program),
+    )
+    modelled = boxes.MODELLED
+    examples = (
+        {"shape": "8191x8200"},
+        {"shape": "50000004", "dtype": "fp32", "fill": "nan"},
+        {"shape": "3x33x65x129x80", "dtype": "int8"},
+    )
+
+    def problem(self, keys: Keys) -> CopyProblem:
+        problem = CopyProblem(keys.sizes("shape"), keys.dtype(_DTYPES), keys.word("fill", ("zero", "nan")))
+        if problem.fill == "nan" and not problem.dtype.element.is_float:
+            raise InputError(f"fill=nan: TMA fills with NaN only for bf16, fp16 and fp32, not dtype={problem.dtype}")
+        return problem
+
+    def check_addressable(self, problem: CopyProblem) -> None:
+        boxes.require_whole_units(problem.shape, problem.dtype)
+
+    def knobs(self, problem: CopyProblem, backend: Backend[CopyProblem, Any]) -> dict[str, tuple[Value, ...]]:
+        return super().knobs(problem, backend) | {"box": boxes.offered_boxes(problem.shape, problem.dtype)}
+
+    def defaults(self, problem: CopyProblem, backend: Backend[CopyProblem, Any]) -> dict[str, Value]:
+        return super().defaults(problem, backend) | {"box": _box(problem, 512, 16384)}
+
+    def tensors(self, problem: CopyProblem) -> tuple[TensorSpec, ...]:
+        return tuple(TensorSpec(name, problem.dtype, problem.shape) for name in ("a", OUTPUT))
+
+    def reference(self, problem: CopyProblem, inputs: Mapping[str, "Tensor"]) -> "Tensor":
+        return inputs["a"]
+
+    def baseline(self, problem: CopyProblem, tensors: Mapping[str, "Tensor"]) -> None:
+        tensors[OUTPUT].copy_(tensors["a"])
+
+    def small(self, problem: CopyProblem, config: Config) -> CopyProblem:
+        return replace(problem, shape=boxes.small_shape(config, problem.dtype))
+
+    def work(self, problem: CopyProblem) -> Work:
+        return Work(2 * math.prod(problem.shape) * problem.dtype.size_bytes)
+
+    def demand(self, problem: CopyProblem, config: Config, chip: Chip) -> Demand:
+        typed = CopyConfig(**{name: value for name, value in config.items() if name != "backend"})  # type: ignore[arg-type]
+        return problem.tiling(typed).demand(problem.shape, chip, passes=2)
+
+    def suggestions(self, problem: CopyProblem) -> Iterator[Mapping[str, Value]]:
+        for row_bytes, tile_bytes, stages in ((512, 16384, 4), (2048, 8192, 6), (512, 32768, 3), (128, 8192, 8)):
+            yield {"box": _box(problem, row_bytes, tile_bytes), "stages": stages}
+        yield {"backend": "triton"}
+
+    def call(self, a: "Tensor", fill: str = "zero") -> tuple[CopyProblem, dict[str, "Tensor"]]:  # type: ignore[override]
+        problem = self.problem(Keys(self.name, {"shape": tuple(a.shape), "dtype": a.dtype, "fill": fill}, self.keys))
+        require(a.stride(-1) == 1, f"the tensor has strides {a.stride()}, and TMA needs the last axis contiguous")
+        self.check_addressable(problem)
+        return problem, {"a": a, OUTPUT: a.new_empty(a.shape)}
+
+
+def _box(problem: CopyProblem, row_bytes: int, tile_bytes: int) -> Value:
+    size = problem.dtype.size_bytes
+    width = min(row_bytes // size, max(32 // size, 1 << (problem.shape[-1] - 1).bit_length()))
+    return boxes.fitted_box(problem.shape, width, tile_bytes // size)

@@ -1,0 +1,1 @@
+"""The parts of a TMA pipeline that workloads share. Each exists once."""

@@ -1,0 +1,200 @@
+"""A pipeline that streams one tensor through the ring, a tile at a time: its knobs, rules, tiling and producer."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tmabench.hopper import Chip, MapFormat, MapPlan, limits, sizes
+from tmabench.hopper.limits import ceil_div, require, round_up
+from tmabench.hopper.sizes import Expression
+from tmabench.kernels.config import Value, knob
+from tmabench.kernels.dtypes import DType
+from tmabench.kernels.pipeline import knobs
+from tmabench.kernels.pipeline.ring import Ring, Writer
+from tmabench.kernels.workload import Demand
+from tmabench.ptx import Builder, Int, IntLike, MapParam, SharedPointer
+
+MODELLED = frozenset({"box", "swizzle", "stages", "blocks_per_sm"})
+
+
+@dataclass(frozen=True)
+class BoxConfig:
+    # The tile in one stage, outermost first. What is offered depends on the tensor: see `offered_boxes`.
+    box: Value = knob(default="")
+    # The width of one TMA box, and its pattern in shared memory. With none, a box is up to 256 values wide.
+    swizzle: Value = knobs.swizzle_knob(default="none")
+    # Slots in the ring.
+    stages: int = knob(*knobs.STAGES, default=4)
+    # Resident blocks.
+    blocks_per_sm: int = knob(1, 2, 3, 4, 6, 8, default=1)
+    # How many stages ahead of the loads to prefetch into L2.
+    prefetch: int = knobs.prefetch_knob()
+    # How L2 should treat the input's lines.
+    hint_a: str = knobs.hint_knob()
+    # The unit in which L2 is filled from DRAM.
+    l2_promotion: Value = knobs.promotion_knob()
+
+
+def extents_of(box: Value) -> tuple[int, ...]:
+    return tuple(map(int, str(box).split("x")))
+
+
+def fitted_box(shape: tuple[int, ...], width: int, values: int) -> Value:
+    """A tile `width` wide of about that many values, filled from the inner axes out, no larger than it needs to be."""
+    extents = [values if len(shape) == 1 else width]
+    for size in reversed(shape[:-1]):
+        extents.insert(0, max(1, min(values // math.prod(extents), limits.BOX_EXTENT, 1 << (size - 1).bit_length())))
+    return "x".join(map(str, extents)) if len(shape) > 1 else extents[0]
+
+
+def offered_boxes(shape: tuple[int, ...], dtype: DType) -> tuple[Value, ...]:
+    widths = [(32 << i) // dtype.size_bytes for i in range(7)]
+    widths = [width for width in widths if width < 2 * shape[-1]] or widths[:1]
+    tiles = [(2048 << i) // dtype.size_bytes for i in range(6)]
+    return tuple(dict.fromkeys(fitted_box(shape, width, values) for width in widths for values in tiles))
+
+
+def require_whole_units(shape: tuple[int, ...], dtype: DType, axis: int = -1) -> None:
+    padded = list(shape)
+    padded[axis] = round_up(shape[axis], limits.TMA_UNIT_BYTES // dtype.size_bytes)
+    require(
+        tuple(padded) == shape,
+        f"shape={'x'.join(map(str, shape))}: a row of {shape[axis]} {dtype} values is {shape[axis] * dtype.size_bytes} "
+        f"bytes, and TMA needs a multiple of 16: pad to shape={'x'.join(map(str, padded))}",
+    )
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile wider than one box is several boxes, called panels, laid end to end in its slot."""
+
+    config: BoxConfig
+    rank: int
+    dtype: DType
+    nan_fill: bool = False
+
+    @cached_property
+    def tile(self) -> tuple[int, ...]:
+        """Innermost first."""
+        return extents_of(self.config.box)[::-1]
+
+    @cached_property
+    def format(self) -> MapFormat:
+        swizzle = knobs.or_zero(self.config.swizzle)
+        width = swizzle // self.dtype.size_bytes or min(self.tile[0], limits.BOX_EXTENT)
+        promotion = knobs.or_zero(self.config.l2_promotion)
+        return MapFormat(self.dtype.element, (width, *self.tile[1:]), swizzle, promotion, nan_fill=self.nan_fill)
+
+    @property
+    def panels(self) -> int:
+        return self.tile[0] // self.format.box[0]
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.panels * self.format.box_bytes
+
+    @property
+    def panel_stride_bytes(self) -> int:
+        """Every box starts on TMA's 128 bytes, and on its swizzle's period."""
+        return round_up(self.format.box_bytes, max(limits.TMA_SHARED_ALIGNMENT, 8 * self.format.swizzle_bytes))
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.panels * self.panel_stride_bytes
+
+    def check(self, other_shared_bytes: int = 0) -> None:
+        config = self.config
+        require(len(self.tile) == self.rank, f"box={config.box} needs an extent for each of the {self.rank} axes")
+        require(
+            self.tile[0] % self.format.box[0] == 0,
+            "a tile is a whole number of boxes, each one swizzle wide (with none, up to 256 values): "
+            "use a wider box or a narrower swizzle",
+        )
+        require(
+            self.panels <= 64, "a stage would take more than 64 TMA instructions: use a wider swizzle or narrower box"
+        )
+        block = config.stages * self.slot_bytes + Ring.barrier_bytes(config.stages) + other_shared_bytes
+        require(
+            config.blocks_per_sm * round_up(block + limits.SHARED_BYTES_RESERVED, 128) <= limits.SHARED_BYTES_PER_SM,
+            f"the resident blocks' rings need more than an SM's {limits.SHARED_BYTES_PER_SM} bytes of shared memory: "
+            "use fewer stages or blocks_per_sm, or a smaller box",
+        )
+
+    def map_over(self, tensor: str) -> MapPlan:
+        return MapPlan.over(tensor, tuple(reversed(range(self.rank))), self.format)
+
+    def counts(self, tensor: str) -> list[Expression]:
+        """Tiles along each axis, innermost first."""
+        return [sizes.ceil_div(sizes.size(tensor, -1 - axis), extent) for axis, extent in enumerate(self.tile)]
+
+    def demand(self, shape: tuple[int, ...], chip: Chip, passes: int) -> Demand:
+        """`passes` is 1 if the tensor is only read, and 2 if it is written too."""
+        tiles = math.prod(map(ceil_div, shape[::-1], self.tile))
+        moved = passes * math.prod(shape) * self.dtype.size_bytes
+        return Demand(
+            blocks=min(tiles, chip.sms),
+            tiles=ceil_div(tiles, chip.sms),
+            steps=1,
+            stages=self.config.stages * self.config.blocks_per_sm,
+            stage_bytes=self.tile_bytes,
+            stage_boxes=passes * self.panels,
+            row_bytes=self.format.row_bytes,
+            l2_bytes=moved,
+            dram_bytes=moved,
+        )
+
+
+def small_shape(config: Mapping[str, Value], dtype: DType) -> tuple[int, ...]:
+    """Ragged on every axis that can be, with enough tiles that each block of four SMs wraps its ring twice."""
+    extents = extents_of(config["box"])
+    tiles = 4 * int(config.get("blocks_per_sm", 1)) * 2 * int(config["stages"]) + 1
+    counts = [ceil_div(tiles, 2 ** (len(extents) - 1)), *[2] * (len(extents) - 1)]
+    short = [*(extent // 2 for extent in extents[:-1]), limits.TMA_UNIT_BYTES // dtype.size_bytes]
+    return tuple(count * extent - less for count, extent, less in zip(counts, extents, short, strict=True))
+
+
+class TileWalk:
+    """Blocks take tiles in turn, in memory order, so that those in flight are neighbours in DRAM."""
+
+    def __init__(self, k: Builder, tiling: Tiling, tensor: str) -> None:
+        self._k, self._tiling = k, tiling
+        counts = tiling.counts(tensor)
+        total = math.prod(counts[1:], start=counts[0])
+        self.blocks = sizes.minimum(total, sizes.SMS * tiling.config.blocks_per_sm)
+        self._counts = [k.integer(f"tiles_along_{axis}", count) for axis, count in enumerate(counts[:-1])]
+        self.count = k.integer("tiles", total)
+        self.first, self.stride = k.block_index(), k.block_count()
+
+    def indices(self) -> Iterator[Int]:
+        return self._k.range("tile", self.first, self.count, self.stride)
+
+    def corner(self, index: Int) -> tuple[Int, ...]:
+        places = []
+        for count in self._counts:
+            index, place = divmod(index, count)
+            places.append(place)
+        return tuple(place * extent for place, extent in zip([*places, index], self._tiling.tile, strict=True))
+
+    def panels(self, index: Int) -> Iterator[tuple[int, tuple[IntLike, ...]]]:
+        """Each box of a tile: its offset in the slot, and its coordinates."""
+        inner, *outer = self.corner(index)
+        for panel in range(self._tiling.panels):
+            yield panel * self._tiling.panel_stride_bytes, (inner + panel * self._tiling.format.box[0], *outer)
+
+
+def produce(k: Builder, tiling: Tiling, ring: Ring, slots: SharedPointer, tiles: TileWalk, source: MapParam) -> None:
+    """One thread keeps the ring full."""
+    config = tiling.config
+    writer = Writer(ring)
+    for index in tiles.indices():
+        panels = list(tiles.panels(index))  # Its divisions come before the wait, not between it and the load.
+        slot = writer.acquire(tiling.tile_bytes)
+        start = slots.at(slot.index, tiling.slot_bytes)
+        for offset, coordinates in panels:
+            k.tma_load(start.at(offset), source, coordinates, slot.full, hint=config.hint_a)
+        if config.prefetch:
+            ahead = index + tiles.stride * config.prefetch
+            with k.when(ahead < tiles.count):
+                for _, coordinates in tiles.panels(ahead):
+                    k.tma_prefetch(source, coordinates)

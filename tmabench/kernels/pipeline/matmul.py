@@ -1,0 +1,136 @@
+"""A persistent, warp-specialised matrix multiply, in execution order. Workloads supply where its operands are."""
+
+from contextlib import nullcontext
+
+from tmabench.hopper import Kernel
+from tmabench.hopper.limits import WARPGROUP
+from tmabench.kernels.pipeline.epilogue import Epilogue, Output
+from tmabench.kernels.pipeline.exchange import Exchange
+from tmabench.kernels.pipeline.geometry import Geometry
+from tmabench.kernels.pipeline.mainloop import MainLoop
+from tmabench.kernels.pipeline.producer import Operand, Source, produce
+from tmabench.kernels.pipeline.ring import Reader, Ring
+from tmabench.kernels.pipeline.scheduler import Extents, Scheduler, Tile
+from tmabench.ptx import Builder, Int
+
+# Three warpgroups share 3 x 168 registers a thread. Asking for more than that waits for ever.
+_ENTRY_REGISTERS, _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 168, 40, 232
+
+
+def matmul_kernel(k: Builder, geometry: Geometry, extents: Extents, a: Source, b: Source, output: Output) -> Kernel:
+    config = geometry.config
+    tiles = Scheduler(k, geometry, extents)
+    warp, lane = k.warp_index(), k.lane_index()
+
+    a_tiles, b_tiles = _operands(k, geometry, tiles, a, b)
+    exchange = Exchange(k, geometry) if config.split_k > 1 else None
+    ring = Ring(k, config.stages, readers=4 * geometry.groups_per_tile, peers=geometry.peers)
+    staging = k.shared("output staging", geometry.storing_warps * geometry.staging_buffers * geometry.round_bytes, 1024)
+
+    k.comment("Barriers.")
+    is_producer = warp.equals(geometry.consumer_warps).named("is_producer")
+    with k.when(is_producer), k.one_lane():
+        for map in (a.map, b.map, output.map):
+            k.prefetch_map(map)
+        ring.initialise()
+        if exchange:
+            exchange.initialise()
+        if geometry.cluster_size > 1:
+            k.fence_barrier_init()
+    k.publish_barriers(to_cluster=geometry.cluster_size > 1)
+
+    k.comment("Producer.")
+    with k.when(warp > geometry.consumer_warps - 1):
+        if geometry.moves_registers:
+            k.set_registers(_PRODUCER_REGISTERS, increase=False)
+        with k.when(is_producer), k.one_lane():
+            produce(k, geometry, ring, tiles, a_tiles, b_tiles)
+        k.exit()
+
+    k.comment("Consumers.")
+    if geometry.moves_registers:
+        k.set_registers(_CONSUMER_REGISTERS, increase=True)
+    reader = Reader(ring, lane)
+    loop = MainLoop(k, geometry, reader, a_tiles, b_tiles, warp, lane)
+    epilogue = Epilogue(k, geometry, output, staging, warp, lane)
+    if config.early_start != "none":
+        k.wait_for_previous_kernel()
+    if geometry.pingpong:
+        _take_turns(k, tiles, reader, loop, epilogue, warp // 4)
+    elif config.epilogue == "deferred":
+        _store_behind_next_tile(k, tiles, loop, epilogue)
+    else:
+        for index in tiles.indices():
+            tile = _multiply(k, tiles, loop, index)
+            total = loop.finish()
+            with exchange.summed(total, tiles, warp, lane) if exchange else nullcontext():
+                k.comment("Epilogue.")
+                epilogue.round(total, tile)
+                epilogue.store(tile)
+    epilogue.drain()
+
+    return k.finish(
+        geometry.threads,
+        tiles.blocks,
+        cluster=geometry.cluster_size,
+        registers=_ENTRY_REGISTERS if geometry.moves_registers else None,
+        early_start=config.early_start != "none",
+    )
+
+
+def _operands(k: Builder, geometry: Geometry, tiles: Scheduler, a: Source, b: Source) -> tuple[Operand, Operand]:
+    """Blocks that differ only along n need the same A, and those that differ only along m the same B."""
+    config, (along_m, along_n) = geometry.config, geometry.multicast
+    a_ranks = (1 | 1 << along_m) << (tiles.rank - tiles.place_n * along_m) if along_n > 1 else None
+    b_ranks = 0b11 << (tiles.rank - tiles.place_m) if along_m > 1 else None
+    a_slots = k.shared("ring of A", config.stages * geometry.a_layout.size_bytes, geometry.a_layout.alignment)
+    b_slots = k.shared("ring of B", config.stages * geometry.b_layout.size_bytes, geometry.b_layout.alignment)
+    return (
+        Operand(a, geometry.a_layout, a_slots, config.hint_a, tiles.place_n, a_ranks),
+        Operand(b, geometry.b_layout, b_slots, config.hint_b, tiles.place_m, b_ranks),
+    )
+
+
+def _multiply(k: Builder, tiles: Scheduler, loop: MainLoop, index: Int) -> Tile:
+    loop.step(first=True)
+    tile = tiles.tile(index)  # Its divisions hide behind the wgmmas just started.
+    _remaining_steps(k, tiles, loop)
+    return tile
+
+
+def _remaining_steps(k: Builder, tiles: Scheduler, loop: MainLoop) -> None:
+    k.comment("Main loop.")
+    for _ in k.range("step", 1, tiles.steps):
+        loop.step()
+
+
+def _take_turns(k: Builder, tiles: Scheduler, ring: Reader, loop: MainLoop, epilogue: Epilogue, group: Int) -> None:
+    """A parity tells only two phases apart, so a warpgroup may look at the ring only once the other is through."""
+    ring.skip(tiles.steps * group)
+    for index in tiles.indices(turn=group, takers=2):
+        with k.when(index.differs(tiles.first)):
+            k.named_barrier(1 + group, 2 * WARPGROUP)
+        tile = _multiply(k, tiles, loop, index)
+        with k.when(index + tiles.stride < tiles.count):
+            k.named_barrier(2 - group, 2 * WARPGROUP, wait=False)
+        total = loop.finish()
+        ring.skip(tiles.steps)
+        k.comment("Epilogue, behind the other warpgroup's main loop.")
+        epilogue.round(total, tile)
+        epilogue.store(tile)
+
+
+def _store_behind_next_tile(k: Builder, tiles: Scheduler, loop: MainLoop, epilogue: Epilogue) -> None:
+    held = k.variable("held_tile", tiles.first)
+    for pairs in epilogue.pairs:
+        for pair in pairs:
+            pair.assign(0)
+    for index in tiles.indices():
+        loop.step(first=True)
+        k.comment("The previous tile's epilogue, behind this one's first wgmmas.")
+        with k.when(index.differs(tiles.first)):
+            epilogue.store(tiles.tile(held))
+        held.assign(index)
+        _remaining_steps(k, tiles, loop)
+        epilogue.round(loop.finish(), tiles.tile(index))
+    epilogue.store(tiles.tile(held))

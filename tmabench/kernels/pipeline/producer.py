@@ -1,0 +1,107 @@
+"""The producer: one thread that keeps the ring full."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tmabench.hopper import MapFormat
+from tmabench.kernels.pipeline.geometry import Geometry
+from tmabench.kernels.pipeline.knobs import or_zero
+from tmabench.kernels.pipeline.ring import Ring, Slot, Writer
+from tmabench.kernels.pipeline.scheduler import Scheduler, Tile
+from tmabench.ptx import Builder, Int, IntLike, MapParam, SharedPointer, TileLayout
+
+
+@dataclass(frozen=True)
+class Corner:
+    """Where a box starts in its tensor."""
+
+    coordinates: tuple[IntLike, ...]
+    offsets: tuple[IntLike, ...] = ()  # For im2col.
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an operand comes from, which is all that tells one kind of product from another.
+
+    `locate(tile, row)` runs once a tile. It gives the function from a step of K to the corner of the stage's first
+    box, `row` rows down. A stage's other boxes follow along the innermost dimension.
+    """
+
+    map: MapParam
+    locate: Callable[[Tile, IntLike], Callable[[Int], Corner]]
+
+
+def box_format(geometry: Geometry, layout: TileLayout, sharers: int, rank: int = 2) -> MapFormat:
+    """One panel of a tile or, of `sharers` blocks that need the same tile, one's share of its rows."""
+    box = (layout.panel_row_bytes // geometry.dtype.size_bytes, layout.rows // sharers, *[1] * (rank - 2))
+    return MapFormat(geometry.dtype.element, box, layout.swizzle_bytes, or_zero(geometry.config.l2_promotion))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One operand's tiles, on their way from its source into the ring."""
+
+    source: Source
+    layout: TileLayout
+    slots: SharedPointer
+    hint: str
+    share: IntLike  # Which share of the rows this block loads.
+    multicast: IntLike | None  # The ranks that get them.
+
+    def locate(self, tile: Tile) -> Callable[[Int], Corner]:
+        return self.source.locate(tile, self.share * self.source.map.format.box[1])
+
+    def load(self, k: Builder, slot: Slot, corner: Corner) -> None:
+        map = self.source.map
+        start = self.slots.at(self.share, map.format.box_bytes).at(slot.index, self.layout.size_bytes)
+        for panel, coordinates in enumerate(self._boxes(corner)):
+            destination = start.at(panel, self.layout.panel_bytes)
+            k.tma_load(
+                destination,
+                map,
+                coordinates,
+                slot.full,
+                offsets=corner.offsets,
+                multicast=self.multicast,
+                hint=self.hint,
+            )
+
+    def prefetch(self, k: Builder, corner: Corner) -> None:
+        for coordinates in self._boxes(corner):
+            k.tma_prefetch(self.source.map, coordinates, offsets=corner.offsets)
+
+    def _boxes(self, corner: Corner) -> Iterator[tuple[IntLike, ...]]:
+        inner, *outer = corner.coordinates
+        return ((inner + panel * self.source.map.format.box[0], *outer) for panel in range(self.layout.panels))
+
+
+def produce(k: Builder, geometry: Geometry, ring: Ring, tiles: Scheduler, a: Operand, b: Operand) -> None:
+    config = geometry.config
+    writer = Writer(ring)
+    last_step = tiles.steps + tiles.first_step
+    if head_start := or_zero(config.early_start):
+        k.comment("L2 is coherent, so a prefetch is safe even if the kernel ahead is still writing B.")
+        b_corner = b.locate(tiles.tile(tiles.first))
+        for step in k.range("early_step", tiles.first_step, last_step.minimum(tiles.first_step + head_start)):
+            b.prefetch(k, b_corner(step))
+    if config.early_start != "none":
+        k.wait_for_previous_kernel()
+
+    for index in tiles.indices():
+        tile = tiles.tile(index)
+        a_corner, b_corner = a.locate(tile), b.locate(tile)
+        for step in k.range("step", tiles.first_step, last_step):
+            slot = writer.acquire(geometry.stage_bytes)
+            a.load(k, slot, a_corner(step))
+            b.load(k, slot, b_corner(step))
+            if config.prefetch:
+                ahead = step + config.prefetch
+                with k.when(ahead < last_step):
+                    a.prefetch(k, a_corner(ahead))
+                    b.prefetch(k, b_corner(ahead))
+
+    if config.early_start != "none":
+        k.comment("From here the next kernel's prefetches queue behind our last loads, and DRAM never idles.")
+        k.let_next_kernel_start()
+    if ring.peers > 1:
+        writer.drain()

@@ -1,0 +1,101 @@
+"""A ring of shared-memory slots between one loading thread and the warps that read them.
+
+Each slot has a `full` mbarrier, which TMA completes, and an `empty` one, at which each reader arrives. Positions run
+on from tile to tile: a ring that restarted its phase would mistake an old completion for a new one.
+"""
+
+from dataclasses import dataclass
+
+from tmabench.ptx import BARRIER_BYTES, Builder, Int, IntLike, SharedPointer
+
+
+@dataclass(frozen=True)
+class Slot:
+    index: Int
+    full: SharedPointer
+
+
+class Ring:
+    """`peers` blocks, of consecutive ranks, load into each other's slots, so a slot is free only once all are done."""
+
+    def __init__(self, k: Builder, stages: int, readers: int, peers: int = 1) -> None:
+        self.k, self.stages, self.readers, self.peers = k, stages, readers, peers
+        self.full = k.mbarriers("full barriers", stages)
+        self.empty = k.mbarriers("empty barriers", stages)
+
+    @staticmethod
+    def barrier_bytes(stages: int) -> int:
+        return 2 * stages * BARRIER_BYTES
+
+    def initialise(self) -> None:
+        for stage in range(self.stages):
+            self.k.mbarrier_init(self.full.at(stage, BARRIER_BYTES), 1)
+            self.k.mbarrier_init(self.empty.at(stage, BARRIER_BYTES), self.readers * self.peers)
+
+
+class _Position:
+    def __init__(self, ring: Ring, phase: int) -> None:
+        self._k, self._ring = ring.k, ring
+        self._slot, self._phase = ring.k.variable("slot", 0), ring.k.variable("phase", phase)
+
+    def _advance(self) -> None:
+        self._slot.increment(1)
+        wrapped = self._slot.equals(self._ring.stages)
+        self._slot.assign(0, when=wrapped)
+        self._phase.assign(self._phase ^ 1, when=wrapped)
+
+
+class Writer(_Position):
+    """For the one thread that loads."""
+
+    def __init__(self, ring: Ring) -> None:
+        super().__init__(ring, phase=1)  # On a fresh barrier, a wait for parity 1 passes at once.
+
+    def acquire(self, expected_bytes: int) -> Slot:
+        """The next slot, once it is free. Its loads must bring exactly `expected_bytes`."""
+        index = self._k.variable("filling", self._slot)
+        full = self._ring.full.at(index, BARRIER_BYTES)
+        self._wait_until_free()
+        self._k.expect_bytes(full, expected_bytes)
+        return Slot(index, full)
+
+    def drain(self) -> None:
+        """A block must outlive its peers' last arrivals at its barriers."""
+        for _ in self._k.range("draining", 0, self._ring.stages):
+            self._wait_until_free()
+
+    def _wait_until_free(self) -> None:
+        self._k.wait(self._ring.empty.at(self._slot, BARRIER_BYTES), self._phase)
+        self._advance()
+
+
+class Reader(_Position):
+    """For a warp or, with no `lane`, a single thread."""
+
+    def __init__(self, ring: Ring, lane: Int | None = None) -> None:
+        super().__init__(ring, phase=0)
+        k = ring.k
+        self._previous = k.variable("previous_slot", 0)
+        self._arrives = None if lane is None else (lane < ring.peers).named("arrives")
+        self._peer_empty = None
+        if lane is not None and ring.peers > 1:  # Lane i speaks for the warp at peer i.
+            self._peer_empty = k.peer(ring.empty, k.cluster_rank() // ring.peers * ring.peers + lane % ring.peers)
+
+    def wait(self) -> Int:
+        """The index of the current slot, once its loads have landed."""
+        self._k.wait(self._ring.full.at(self._slot, BARRIER_BYTES), self._phase)
+        return self._slot
+
+    def advance(self) -> None:
+        self._previous.assign(self._slot)
+        self._advance()
+
+    def release_previous(self) -> None:
+        empty = self._peer_empty or self._ring.empty
+        self._k.arrive(empty.at(self._previous, BARRIER_BYTES), when=self._arrives)
+
+    def skip(self, slots: IntLike) -> None:
+        """Passes over slots that are another reader's."""
+        laps, slot = divmod(self._slot + slots, self._ring.stages)
+        self._slot.assign(slot)
+        self._phase.assign(self._phase ^ (laps & 1))

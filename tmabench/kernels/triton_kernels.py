@@ -1,0 +1,77 @@
+"""The `backend=triton` kernels, on tensor descriptors. Importing this imports Triton.
+
+Sizes are never specialised on, so one cubin serves every shape, and the emulator checks the very PTX that is timed.
+"""
+
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _load(descriptor, matrix, row, column, BATCHED: tl.constexpr, TRANSPOSE: tl.constexpr):
+    corner = [column, row] if TRANSPOSE else [row, column]
+    if BATCHED:
+        tile = descriptor.load([matrix, corner[0], corner[1]])
+        tile = tile.reshape(tile.shape[1], tile.shape[2])
+    else:
+        tile = descriptor.load(corner)
+    return tile.T if TRANSPOSE else tile
+
+
+@triton.jit(do_not_specialize=["down", "across", "tiles", "steps", "n"])
+def gemm(
+    a,
+    b,
+    out,
+    bias,
+    scale_a,
+    scale_b,
+    down,
+    across,
+    tiles,
+    steps,
+    n,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    A_KM: tl.constexpr,
+    B_NK: tl.constexpr,
+    BATCHED: tl.constexpr,
+    BIAS: tl.constexpr,
+    SCALED: tl.constexpr,
+):
+    for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        matrix = index // (down * across) if BATCHED else 0
+        within = index - matrix * down * across
+        top = within // (8 * across) * 8
+        height = min(down - top, 8)
+        row = (top + within % (8 * across) % height) * BLOCK_M
+        column = within % (8 * across) // height * BLOCK_N
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(steps):
+            left = _load(a, matrix, row, step * BLOCK_K, BATCHED, A_KM)
+            right = _load(b, matrix, step * BLOCK_K, column, BATCHED, B_NK)
+            total = tl.dot(left, right, total, max_num_imprecise_acc=min(BLOCK_K, 128) if SCALED else None)
+        if SCALED:
+            total *= tl.load(scale_a.to(tl.pointer_type(tl.float32))) * tl.load(scale_b.to(tl.pointer_type(tl.float32)))
+        if BIAS:
+            columns = tl.minimum(column + tl.arange(0, BLOCK_N), n - 1)
+            total += tl.load(bias.to(tl.pointer_type(out.dtype)) + columns).to(tl.float32)[None, :]
+        if BATCHED:
+            out.store([matrix, row, column], total.to(out.dtype)[None, :, :])
+        else:
+            out.store([row, column], total.to(out.dtype))
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def copy(a, out, tiles, STAGES: tl.constexpr):
+    for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        corner = ()
+        rest = index
+        for axis in tl.static_range(len(a.block_shape) - 1, 0, -1):
+            count = tl.cdiv(a.shape[axis], a.block_shape[axis])
+            corner = (rest % count * a.block_shape[axis],) + corner  # noqa: RUF005
+            rest //= count
+        corner = (rest * a.block_shape[0],) + corner  # noqa: RUF005
+        out.store(corner, a.load(corner))
