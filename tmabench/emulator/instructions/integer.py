@@ -1,0 +1,221 @@
+"""Integer, bit and predicate instructions."""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tmabench.emulator.decoder import Decoder, Step
+from tmabench.emulator.instructions.lanewise import LOGIC, Function, comparison, compute, lanewise
+from tmabench.emulator.lanes import Array, Lanes, bits_of
+from tmabench.emulator.layout import DTYPES
+
+if TYPE_CHECKING:
+    from tmabench.emulator.warp import Warp
+
+NUMBERS = ("u16", "u32", "u64", "s16", "s32", "s64")
+BITS = ("b16", "b32", "b64")
+
+_COMPARISONS: dict[str, Function] = {
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{"lo": operator.lt, "ls": operator.le, "hi": operator.gt, "hs": operator.ge},
+}
+
+
+def _simple(function: Function, sources: int, types: tuple[str, ...] = NUMBERS) -> Callable[[Decoder], Step]:
+    def decode(d: Decoder) -> Step:
+        type = d.need(*types)
+        return lanewise(d, function, type, *[type] * sources)
+
+    return decode
+
+
+def _exact(function: Callable[..., int], type: str) -> Function:
+    """For rare instructions: a lane at a time, in Python's unbounded integers."""
+    dtype = DTYPES[type]
+
+    def apply(*sources: Array) -> Array:
+        lanes = zip(*(source.tolist() for source in sources), strict=True)
+        return np.array([function(*lane) % 2**64 for lane in lanes], np.uint64).astype(dtype)
+
+    return apply
+
+
+def _product(d: Decoder) -> tuple[Function, str, str]:
+    """The function, and the types of its result and sources."""
+    half, type = d.need("lo", "hi", "wide"), d.need(*NUMBERS)
+    bits = int(type[1:])
+    if half == "lo":
+        return operator.mul, type, type
+    if bits == 64:
+        if half == "wide":
+            raise d.unsupported("there is no 128-bit product")
+        return _exact(lambda a, b: a * b >> 64, type), type, type
+    wide = f"{type[0]}{2 * bits}"
+    dtype = DTYPES[wide]
+    if half == "wide":
+        return lambda a, b: np.multiply(a, b, dtype=dtype), wide, type
+    return lambda a, b: (np.multiply(a, b, dtype=dtype) >> bits).astype(a.dtype), type, type
+
+
+def _mul(d: Decoder) -> Step:
+    multiply, result, type = _product(d)
+    return lanewise(d, multiply, result, type, type)
+
+
+def _mad(d: Decoder) -> Step:
+    multiply, result, type = _product(d)
+    return lanewise(d, lambda a, b, c: multiply(a, b) + c, result, type, type, result)
+
+
+def _divide(d: Decoder) -> Step:
+    """C's division. PTX leaves the result open where the divisor is zero, so there it is poison."""
+    type = d.need(*NUMBERS)
+    operands = d.operands(3)
+    target, divisor = d.target(operands[0], type), d.source(operands[2], type)
+    function: Function = np.fmod if d.name == "rem" else lambda a, b: (a - np.fmod(a, b)) // b
+    divide = compute(function, target, d.source(operands[1], type), divisor)
+
+    def step(warp: "Warp", lanes: Lanes) -> None:
+        zero = bits_of(warp.read(divisor) == 0) & lanes.bits
+        divide(warp, lanes)
+        warp.poison[target.row] |= zero
+
+    return step
+
+
+def _logic(d: Decoder) -> Step:
+    type = d.need(*BITS, "pred")
+    if type != "pred" or d.name == "xor":
+        return lanewise(d, LOGIC[d.name], type, type, type)
+    operands = d.operands(3)
+    target, a, b = d.target(operands[0], type), d.source(operands[1], type), d.source(operands[2], type)
+    function, decisive = LOGIC[d.name], d.name == "or"
+
+    def step(warp: "Warp", lanes: Lanes) -> None:
+        first, second = warp.read(a), warp.read(b)
+        poison = warp.poison[a.row] | warp.poison[b.row]
+        if poison:  # A defined false decides an `and`, whatever the other side is.
+            for values, row in ((first, a.row), (second, b.row)):
+                poison &= ~(bits_of(values == decisive) & ~warp.poison[row])
+        warp.write(target, lanes, function(first, second), poison & lanes.bits)
+
+    return step
+
+
+def _shift(d: Decoder) -> Step:
+    type = d.need(*BITS, *NUMBERS)
+    dtype, bits = DTYPES[type], int(type[1:])
+    shift = np.left_shift if d.name == "shl" else np.right_shift  # NumPy, like PTX, clamps a count to the width.
+    if d.is_register(d.operands(3)[2]):
+        return lanewise(d, lambda a, count: shift(a, np.minimum(count, bits).astype(dtype)), type, type, "u32")
+    count = np.full(32, min(d.literal(d.operands(3)[2]) % 2**32, bits), dtype)
+    return lanewise(d, lambda a, _: shift(a, count), type, type, "u32")
+
+
+def _funnel(d: Decoder) -> Step:
+    left, clamp = d.need("l", "r") == "l", d.need("clamp", "wrap") == "clamp"
+
+    def shift(low: Array, high: Array, count: Array) -> Array:
+        count = np.minimum(count, 32) if clamp else count & 31
+        both = high.astype(np.uint64) << 32 | low
+        shifted: Array = both << count >> 32 if left else both >> count
+        return shifted.astype(np.uint32)
+
+    return lanewise(d, shift, d.need("b32"), "b32", "b32", "u32")
+
+
+def _extract(d: Decoder) -> Step:
+    type = d.need("u32", "u64", "s32", "s64")
+    dtype, bits = DTYPES[type], int(type[1:])
+
+    def extract(value: Array, position: Array, length: Array) -> Array:
+        position, length = position & 255, length & 255
+        end = np.minimum(position + length, bits)
+        top = value << (bits - end).astype(dtype)
+        field = top >> np.minimum(bits - end + position, bits).astype(dtype)
+        return np.where(length == 0, 0, field)
+
+    return lanewise(d, extract, type, type, "u32", "u32")
+
+
+def _insert(d: Decoder) -> Step:
+    type = d.need("b32", "b64")
+
+    def insert(field: Array, base: Array, position: Array, length: Array) -> Array:
+        one, position = np.ones_like(base), position & 255
+        mask = ((one << (length & 255)) - one) << position
+        inserted: Array = base & ~mask | field << position & mask
+        return inserted
+
+    return lanewise(d, insert, type, type, type, "u32", "u32")
+
+
+def _lop3(d: Decoder) -> Step:
+    operands = d.operands(5)
+    table = d.literal(operands[4])
+
+    def apply(a: Array, b: Array, c: Array) -> Array:
+        result = np.zeros_like(a)
+        for term in range(8):
+            if table >> term & 1:
+                result |= (a if term & 4 else ~a) & (b if term & 2 else ~b) & (c if term & 1 else ~c)
+        return result
+
+    return compute(apply, d.target(operands[0], d.need("b32")), *(d.source(each, "b32") for each in operands[1:4]))
+
+
+def _count(d: Decoder) -> Step:
+    type = d.need("b32", "b64")
+    bits = int(type[1:])
+    leading = _exact(lambda value: bits - value.bit_length(), "u32")
+    return lanewise(d, np.bitwise_count if d.name == "popc" else leading, "u32", type)
+
+
+def _find(d: Decoder) -> Step:
+    as_shift, type = d.flag("shiftamt"), d.need("u32", "u64", "s32", "s64")
+
+    def find(value: int) -> int:
+        length = max(value, ~value).bit_length()
+        return int(type[1:]) - length if as_shift and length else length - 1
+
+    return lanewise(d, _exact(find, "u32"), "u32", type)
+
+
+def _reverse(d: Decoder) -> Step:
+    type = d.need("b32", "b64")
+    return lanewise(d, _exact(lambda value: int(f"{value:0{type[1:]}b}"[::-1], 2), type), type, type)
+
+
+def _setp(d: Decoder) -> Step:
+    return comparison(d, _COMPARISONS[d.need(*_COMPARISONS)], d.need(*NUMBERS, *BITS))
+
+
+DECODERS: dict[str, Callable[[Decoder], Step]] = {
+    "add": _simple(operator.add, 2),
+    "sub": _simple(operator.sub, 2),
+    "min": _simple(np.minimum, 2),
+    "max": _simple(np.maximum, 2),
+    "neg": _simple(operator.neg, 1),
+    "abs": _simple(np.abs, 1),
+    "not": _simple(operator.invert, 1, (*BITS, "pred")),
+    "mul": _mul,
+    "mad": _mad,
+    "div": _divide,
+    "rem": _divide,
+    "and": _logic,
+    "or": _logic,
+    "xor": _logic,
+    "shl": _shift,
+    "shr": _shift,
+    "shf": _funnel,
+    "bfe": _extract,
+    "bfi": _insert,
+    "lop3": _lop3,
+    "popc": _count,
+    "clz": _count,
+    "bfind": _find,
+    "brev": _reverse,
+    "setp": _setp,
+}

@@ -1,0 +1,132 @@
+"""Tensor-core instructions: `wgmma` and `mma`."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tmabench.emulator import fragments
+from tmabench.emulator.decoder import Decoder, Step
+from tmabench.emulator.fragments import ELEMENT_BYTES
+from tmabench.emulator.lanes import PLANES, Array, Lanes, bits_of, lanes_of, poisoned_lanes
+from tmabench.emulator.layout import Register
+from tmabench.emulator.syntax import Operand
+from tmabench.emulator.warpgroup import Form, row_set
+
+if TYPE_CHECKING:
+    from tmabench.emulator.warp import Warp
+
+_SHAPE = re.compile(r"m(\d{1,3})n(\d{1,3})k(\d{1,3})")
+_RESULTS = {"f16": ("f32", "f16"), "e4m3": ("f32", "f16"), "e5m2": ("f32", "f16"), "s8": ("s32",), "u8": ("s32",)}
+
+
+def _shape_and_types(d: Decoder) -> tuple[int, int, int, tuple[str, str, str]]:
+    """M, N, the bytes that K spans, and the types of D, A and B."""
+    shape = next(filter(None, map(_SHAPE.fullmatch, d.modifiers)), None)
+    if not shape:
+        raise d.unsupported("its shape is missing")
+    d.take(shape[0])
+    result, a, b = d.need("f32", "f16", "s32"), d.need(*ELEMENT_BYTES), d.need(*ELEMENT_BYTES)
+    mixable = {a, b} <= {"e4m3", "e5m2"} or {a, b} <= {"s8", "u8"}
+    if result not in _RESULTS.get(a, ("f32",)) or (a != b and not mixable):
+        raise d.unsupported("the tensor cores have no such types")
+    if result == "s32":
+        d.take("satfinite")  # It matters only past 2^31, which 8-bit products reach after 131,072 steps of K.
+    return int(shape[1]), int(shape[2]), int(shape[3]) * ELEMENT_BYTES[a], (result, a, b)
+
+
+def _wgmma(d: Decoder) -> Step:
+    action = d.need("mma_async", "fence", "commit_group", "wait_group")
+    d.need("sync")
+    d.need("aligned")
+    d.converge()
+    if action == "mma_async":
+        return _mma_async(d)
+    if action == "wait_group":
+        pending = d.literal(d.operands(1)[0])
+        return lambda warp, lanes: warp.wgmmas.wait(pending)
+    d.operands(0)
+    if action == "fence":
+        return lambda warp, lanes: warp.wgmmas.fence()
+    return lambda warp, lanes: warp.wgmmas.commit()
+
+
+def _mma_async(d: Decoder) -> Step:
+    m, n, k_bytes, types = _shape_and_types(d)
+    if m != 64 or k_bytes != 32 or n not in range(8, 257, 8):
+        raise d.unsupported("a wgmma is 64 by 8 to 256, over 32 bytes of K")
+    in_registers = isinstance(d.operands(4, 8)[1], tuple)
+    scales = 0 if types[0] == "s32" else 2
+    transposes = (1 if in_registers else 2) if ELEMENT_BYTES[types[1]] == 2 else 0
+    results, a, b, scale_d, *constants = d.operands(4 + scales + transposes)
+    values = [d.literal(constant) for constant in constants]
+    if not (set(values[:scales]) <= {1, -1} and set(values[scales:]) <= {0, 1}):
+        raise d.unsupported("a scale is 1 or -1, and a transpose 0 or 1")
+    accumulators = [d.target(name, "b32").row for name in d.vector(results, n // (4 if types[0] == "f16" else 2))]
+    a_rows = [d.source(name, "b32").row for name in d.vector(a, 4)] if in_registers else []
+    mn_major = [False, False, *map(bool, values[scales:])]
+    sign = values[0] * values[1] if scales else 1
+    form = Form(
+        n, types, accumulators, a_rows, row_set(accumulators), row_set(a_rows), sign, (mn_major[-2], mn_major[-1])
+    )
+    descriptors = [None if in_registers else d.source(a, "b64"), d.source(b, "b64")]
+    keep = d.source(scale_d, "pred")
+    d.reads = list(a_rows)  # The descriptors and scale-d are read at once, so the wgmma doesn't own them.
+
+    def step(warp: "Warp", lanes: Lanes) -> None:
+        first, second = (_uniform(warp, register, lanes) if register else 0 for register in descriptors)
+        if fragments.base_offset(first | second):
+            raise warp.unsupported("a descriptor's base offset must be 0: align the tile to its swizzle's period")
+        warp.wgmmas.issue(form, (first, second, bool(_uniform(warp, keep, lanes))))
+
+    return step
+
+
+def _uniform(warp: "Warp", register: Register, lanes: Lanes) -> int:
+    values = warp.defined(register, lanes, "a descriptor or scale-d")
+    data = values.tobytes()
+    if data != data[: register.size_bytes] * 32:
+        raise warp.fault("barrier-misuse", "has a descriptor or scale-d that differs between lanes")
+    return int(values.item(0))
+
+
+def _mma(d: Decoder) -> Step:
+    for modifier in ("sync", "aligned", "row", "col"):
+        d.need(modifier)
+    d.converge()
+    m, n, k_bytes, types = _shape_and_types(d)
+    d.need(types[0])
+    if (m, n) != (16, 8) or k_bytes not in (16, 32):
+        raise d.unsupported("only the m16n8 shapes are emulated")
+    operands, count = d.operands(4), 2 if types[0] == "f16" else 4
+
+    def sources(operand: Operand, length: int) -> list[Register]:
+        return [d.source(name, "b32") for name in d.vector(operand, length)]
+
+    targets = [d.target(name, "b32") for name in d.vector(operands[0], count)]
+    a, b, c = sources(operands[1], k_bytes // 8), sources(operands[2], k_bytes // 16), sources(operands[3], count)
+    view, rows = a[0].view, np.array([register.row for register in a + b + c])
+    inputs, b_start, c_start = rows.tolist(), len(a), len(a + b)
+
+    def poison_of_results(poison: list[int]) -> list[int]:
+        flags = np.array([lanes_of(poisoned_lanes(each)).mask for each in poison], np.uint32)
+        bad_rows = fragments.a_rows(flags[None, :b_start]).any(axis=1)
+        bad: Array = bad_rows[:, None] | fragments.b_rows(flags[b_start:c_start]).any(axis=1)
+        fresh = fragments.accumulator_values(bad).reshape(count, -1, 32).any(axis=1)
+        return [bits_of(each) * PLANES[4] | old for each, old in zip(fresh, poison[c_start:], strict=True)]
+
+    def step(warp: "Warp", lanes: Lanes) -> None:
+        words = warp.views[view].take(rows, axis=0)
+        left = fragments.numbers(fragments.a_rows(words[None, :b_start]), types[1])
+        right = fragments.numbers(fragments.b_rows(words[b_start:c_start]), types[2])
+        results = fragments.accumulate(words[None, c_start:], left @ right.T, types[0])[0]
+        poison = [warp.poison[row] for row in inputs]
+        poison = poison_of_results(poison) if any(poison) else poison
+        for target, values, undefined in zip(targets, results, poison, strict=False):
+            warp.write(target, lanes, values, undefined)
+
+    return step
+
+
+DECODERS: dict[str, Callable[[Decoder], Step]] = {"wgmma": _wgmma, "mma": _mma}

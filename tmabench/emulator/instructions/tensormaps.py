@@ -1,0 +1,156 @@
+"""Tensor maps as a kernel sees them: passed as parameters, or built on the device with `tensormap.replace`.
+
+The hardware's 128 bytes are opaque, so a map that is built here has a layout of the emulator's own.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tmabench.emulator.decoder import Decoder, Step
+from tmabench.emulator.instructions import spaces
+from tmabench.emulator.instructions.control import no_effect
+from tmabench.emulator.instructions.memory import SCOPES
+from tmabench.emulator.lanes import Lanes, lanes_of
+from tmabench.emulator.layout import WINDOW_SHIFT
+from tmabench.hopper import Element, MapFormat, RuleError, TensorMap
+
+if TYPE_CHECKING:
+    from tmabench.emulator.warp import Warp
+
+_MAP_BYTES = 128
+# Each field's offset, the size of one value, and the number of values.
+_FIELDS = {
+    "global_address": (0, 8, 1),
+    "global_stride": (8, 8, 4),
+    "global_dim": (40, 4, 5),
+    "box_dim": (60, 4, 5),
+    "element_stride": (80, 4, 5),
+    "rank": (100, 4, 1),
+    "elemtype": (104, 4, 1),
+    "interleave_layout": (108, 4, 1),
+    "swizzle_mode": (112, 4, 1),
+    "fill_mode": (116, 4, 1),
+}
+# PTX numbers the element types differently from the driver.
+_ELEMENTS = {**{code: Element(code) for code in range(8)}, 9: Element.FLOAT64, 10: Element.BFLOAT16}
+_ELEMENTS |= dict.fromkeys((8, 11, 12), Element.FLOAT32)
+
+
+def find_map(warp: "Warp", address: int, lane: int) -> TensorMap:
+    machine = warp.machine
+    if address in machine.maps:
+        return machine.maps[address]
+    if address >> WINDOW_SHIFT or address not in machine.map_writes:
+        raise warp.fault(
+            "out-of-bounds",
+            "is given an address that holds no tensor map. That of a parameter must come from cvta.param",
+        )
+    if machine.hazards:
+        _check_acquired(warp, address, lane)
+    try:
+        return _decode(machine.memory.span(warp, address, _MAP_BYTES).tobytes())
+    except RuleError as error:
+        raise warp.fault("misaligned", f"uses a tensor map that breaks a rule: {error}") from None
+
+
+def _check_acquired(warp: "Warp", address: int, lane: int) -> None:
+    write, clock = warp.machine.map_writes[address], warp.order.view(1 << lane)
+    acquires = warp.block.map_acquires.get(address, {}).values()
+    if not any(seen is write and clock.knows(fence.actor, fence.time) for seen, fence in acquires):
+        raise warp.fault(
+            "missing-fence",
+            f"uses the tensor map that {write} wrote. "
+            "Between them there must be a fence.proxy.tensormap::generic.acquire, and a barrier if another warp has it",
+        )
+
+
+@lru_cache(maxsize=256)
+def _decode(data: bytes) -> TensorMap:
+    fields = {
+        name: tuple(np.frombuffer(data, f"<u{size}", count, offset).tolist())
+        for name, (offset, size, count) in _FIELDS.items()
+    }
+    rank, element = fields["rank"][0] + 1, _ELEMENTS.get(fields["elemtype"][0])
+    if element is None or rank > 5 or fields["swizzle_mode"][0] > 3:
+        raise RuleError("its element type, rank or swizzle does not exist on Hopper")
+    format = MapFormat(
+        element,
+        fields["box_dim"][:rank],
+        swizzle_bytes=(0, 32, 64, 128)[fields["swizzle_mode"][0]],
+        interleave_bytes=16 * fields["interleave_layout"][0],
+        nan_fill=bool(fields["fill_mode"][0]),
+        element_strides=fields["element_stride"][:rank],
+    )
+    (address,) = fields["global_address"]
+    return TensorMap(format, address, fields["global_dim"][:rank], fields["global_stride"][: rank - 1])
+
+
+def _tensormap(d: Decoder) -> Step:
+    return _replace(d) if d.need("replace", "cp_fenceproxy") == "replace" else _publish(d)
+
+
+def _replace(d: Decoder) -> Step:
+    d.need("tile")
+    d.need("b1024")
+    d.need("b32", "b64")
+    space, (offset, size, count) = spaces.take_space(d), _FIELDS[d.need(*_FIELDS)]
+    operands = d.operands(2 if count == 1 else 3)
+    index = 0 if count == 1 else d.literal(operands[1])
+    if not 0 <= index < count:
+        raise d.unsupported(f"the field has no dimension {index}")
+    pointer, value = d.pointer(operands[0]), d.source(operands[-1], f"u{8 * size}")
+
+    def step(warp: "Warp", lanes: Lanes) -> None:
+        values = warp.defined(value, lanes, "a field of a tensor map")[lanes.index].view(np.uint8).reshape(-1, size)
+        addresses = warp.addresses(pointer, lanes)
+        spaces.store(warp, space, addresses + offset + index * size, lanes, values, None)
+        if space in ("global", "generic"):
+            warp.machine.map_writes.update(dict.fromkeys(addresses.tolist(), warp.access(lanes.bits)))
+
+    return step
+
+
+def _publish(d: Decoder) -> Step:
+    for modifier in ("global", "shared::cta", "tensormap::generic", "release", "sync", "aligned"):
+        d.need(modifier)
+    d.need(*SCOPES)
+    d.converge()
+    operands = d.operands(3)
+    destination, source = d.pointer(operands[0]), d.pointer(operands[1])
+    words = 4 * np.arange(_MAP_BYTES // 4)
+
+    def step(warp: "Warp", lanes: Lanes) -> None:
+        lane, everyone = lanes.ids[0], lanes_of(0xFFFFFFFF)
+        address = warp.address(destination, lane)
+        if address % 64:
+            raise warp.fault("misaligned", "puts a tensor map at an address that is not a multiple of 64")
+        start = warp.addresses(source, lanes)[0]
+        values, undefined = spaces.load(warp, "shared", start + words, 4, everyone)
+        warp.order.settle_loads()
+        spaces.store(warp, "global", warp.addresses(destination, lanes)[0] + words, everyone, values, undefined)
+        warp.machine.map_writes[address] = warp.access(lanes.bits)
+
+    return step
+
+
+def tensormap_fence(d: Decoder) -> Step:
+    d.need(*SCOPES)
+    if d.need("release", "acquire") == "release":
+        d.operands(0)
+        return no_effect
+    pointer = d.pointer(d.operands(2)[0])
+
+    def step(warp: "Warp", lanes: Lanes) -> None:
+        for address in set(warp.addresses(pointer, lanes).tolist()):
+            if write := warp.machine.map_writes.get(address):
+                acquires = warp.block.map_acquires.setdefault(address, {})
+                if warp.index not in acquires or acquires[warp.index][0] is not write:
+                    acquires[warp.index] = (write, warp.access(lanes.bits))
+
+    return step
+
+
+DECODERS: dict[str, Callable[[Decoder], Step]] = {"tensormap": _tensormap}
