@@ -1,3 +1,30 @@
 """An autotuner and benchmark harness for TMA pipelines on NVIDIA Hopper."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tmabench.emulator import KernelFault as KernelFault
+    from tmabench.emulator import Unsupported as Unsupported
+    from tmabench.results import load_results as load_results
+
 __version__ = "0.1.0"
+
+# Each public name, and its module. That is imported at first use, so importing tmabench costs nothing.
+_HOMES = {
+    "KernelFault": "tmabench.emulator",
+    "Unsupported": "tmabench.emulator",
+    "load_results": "tmabench.results",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tmabench' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

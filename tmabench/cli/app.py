@@ -1,0 +1,72 @@
+"""The commands, and how their errors become exit statuses."""
+
+import os
+import signal
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from tmabench import __version__
+from tmabench.cli import bench, doctor, emit, space, sweep, tune, verify
+from tmabench.cli.exits import Exit
+from tmabench.cli.output import say
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(tune.tune)
+app.command()(sweep.sweep)
+app.command()(space.space)
+app.command()(emit.emit)
+app.command()(verify.verify)
+app.command()(bench.bench)
+app.command()(doctor.doctor)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tmabench {__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Find the fastest correct TMA pipeline for a problem on an NVIDIA Hopper GPU.
+
+    Try: tmabench tune gemm m=4096 n=4096 k=4096
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Always ends in `SystemExit`."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The sampler's matrices are small, and builds want the cores.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A job scheduler's stop is a Ctrl-C.
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            app(arguments, prog_name="tmabench")
+    except Exception as error:
+        status = _status_of(error)
+        if status is None:
+            raise
+        say(f"error: {error}")
+        raise SystemExit(status) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _status_of(error: Exception) -> Exit | None:
+    """None for a bug."""
+    from tmabench.hopper import RuleError
+    from tmabench.kernels import InputError
+    from tmabench.toolchain import BuildError, ToolchainError
+
+    if isinstance(error, InputError | RuleError):
+        return Exit.BAD_INPUT
+    if isinstance(error, BuildError):
+        return Exit.WRONG
+    from tmabench.devices import DeviceError
+
+    return Exit.NO_DEVICE if isinstance(error, DeviceError | ToolchainError) else None

@@ -1,0 +1,114 @@
+"""`tmabench sweep`."""
+
+from typing import TYPE_CHECKING
+
+import typer
+
+from tmabench.cli import options
+from tmabench.cli.exits import Exit
+from tmabench.cli.output import duration, figure, print_json, print_table, print_text, rate, rate_text
+
+if TYPE_CHECKING:
+    from tmabench.jobs.sweep import Combination, Sweep
+
+
+def sweep(
+    target: options.Target,
+    shapes: options.Shapes = None,
+    sets: options.Sets = None,
+    time: options.Time = None,
+    device: options.Device = options.DeviceChoice.AUTO,
+    results: options.Results = options.RESULTS,
+    as_json: options.Json = False,
+) -> None:
+    """Try every combination of the values set.
+
+    The other knobs are held. It prints each knob's effect beside the noise.
+    """
+    from tmabench.cli.target import read_checked, report_unaddressable
+    from tmabench.cli.watch import Watch, opened
+    from tmabench.cli.winners import ESTIMATES
+    from tmabench.jobs import sweep as job
+    from tmabench.tuning.budget import Budget
+    from tmabench.tuning.journal import Journal
+    from tmabench.tuning.loop import Tester
+    from tmabench.tuning.study import read_duration
+
+    study = read_checked(target, sets, shapes)
+    budget = Budget(study.time_s if time is None else read_duration(time))
+    job.check_sweep(study)
+    entries = study.addressable
+    with Journal(results, study) as journal, opened(device) as running, Watch(len(entries)) as watch:
+        sweeps = [job.sweep(Tester(running, journal, budget, watch), entry) for entry in entries]
+    identity = running.identity
+    if as_json:
+        trials = [_trial_document(each, combination) for each in sweeps for combination in each.combinations]
+        effects = [_effect_document(each, knob) for each in sweeps for knob in each.swept]
+        print_json({"device": identity.device, "gpu": identity.gpu, "trials": trials, "effects": effects})
+    else:
+        print_text(f"Measured on {identity.gpu}." if identity.gpu else ESTIMATES.format(chip=identity.chip.name))
+        for each in sweeps:
+            _print_sweep(each, "" if identity.gpu else "est. ")
+    left_out = report_unaddressable(study)
+    statuses = [{combination.status for combination in each.combinations} for each in sweeps]
+    if any(found & {"wrong", "fault", "timeout"} for found in statuses):
+        raise typer.Exit(Exit.WRONG)
+    if left_out or any("ok" not in found or "not-run" in found for found in statuses):
+        raise typer.Exit(Exit.NO_RESULT)
+
+
+def _print_sweep(sweep: "Sweep", prefix: str) -> None:
+    from tmabench.kernels import spell
+
+    work = sweep.case.work
+    print_text()
+    print_text(sweep.case.name)
+    print_text(f"held: {sweep.held}", indent=2, hang=2)
+    print_text()
+    rows = [[*sweep.swept, f"{prefix}time", f"{prefix}rate", "status"]]
+    for each in sweep.combinations:
+        outcome = ["-", "-", f"{each.status}: {each.reason}"]
+        if each.record and each.status == "ok":
+            outcome = [duration(each.record.cost_ms), rate_text(work, each.record.cost_ms), "ok"]
+        rows.append([*(spell(each.values[knob]) for knob in sweep.swept), *outcome])
+    print_table(rows, right=range(len(sweep.swept) + 2), indent=2)
+
+    rows = [["knob", f"{prefix}effect", "noise", "by value"]]
+    for knob in sweep.swept:
+        rates = {value: rate(work, time_ms) for value, time_ms in sweep.effect(knob).items()}
+        if knob in sweep.unranked:
+            rows.append([knob, "-", "-", "not ranked: the model can't see this knob"])
+        elif len(rates) < 2:
+            rows.append([knob, "-", "-", "fewer than two of its values ran with the other knobs alike"])
+        else:
+            (low, unit), (high, _) = min(rates.values()), max(rates.values())
+            values = ", ".join(f"{spell(value)}={figure(own)}" for value, (own, _) in rates.items())
+            noise = "-" if sweep.noise is None else f"{figure(sweep.noise * high)} {unit}"
+            within = " (within the noise)" if sweep.noise and high - low <= 2 * sweep.noise * high else ""
+            rows.append([knob, f"{figure(high - low)} {unit}", noise, values + within])
+    if sweep.swept:
+        print_text()
+        print_table(rows, right=(1, 2), indent=2)
+
+
+def _trial_document(sweep: "Sweep", each: "Combination") -> dict[str, object]:
+    return {
+        "case": sweep.case.name,
+        "config": dict(each.config),
+        "status": each.status,
+        "reason": each.reason or None,
+        "time_ms": each.record and each.record.time_ms,
+        "estimate_ms": each.record and each.record.estimate_ms,
+    }
+
+
+def _effect_document(sweep: "Sweep", knob: str) -> dict[str, object]:
+    times_ms = {} if knob in sweep.unranked else sweep.effect(knob)
+    return {
+        "case": sweep.case.name,
+        "knob": knob,
+        "ranked": knob not in sweep.unranked,
+        "unit": rate(sweep.case.work, 1.0)[1],
+        "rates": [{"value": value, "rate": rate(sweep.case.work, time_ms)[0]} for value, time_ms in times_ms.items()],
+        "noise": sweep.noise,
+    }

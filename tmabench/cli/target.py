@@ -1,0 +1,86 @@
+"""Reads a command's target, and describes it for a dry run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tmabench.cli.exits import Exit
+from tmabench.cli.output import counted, figure, listed, print_json, print_table, print_text, say
+from tmabench.jobs.plan import cost_of
+from tmabench.kernels import Config
+from tmabench.tuning.shapes import ShapeList
+from tmabench.tuning.spaces import check_study
+from tmabench.tuning.study import Study
+from tmabench.tuning.target import read_target
+
+
+def read_checked(words: Sequence[str], sets: Sequence[str] | None, shapes: Path | None) -> Study:
+    """Raises `InputError` for anything that can be known to be wrong before work begins."""
+    study = read_target(words, sets or (), shapes)
+    check_study(study)
+    notes = [f"{s.path}: ignored the column {title}" for s in study.shape_lists for title in s.ignored]
+    notes += [
+        f"{s.path} gives {key}, so yours fills only empty cells" for s in study.shape_lists for key in s.overruled
+    ]
+    for note in dict.fromkeys(notes):
+        say(note)
+    return study
+
+
+def report_unaddressable(study: Study) -> bool:
+    """Whether there are any."""
+    reasons = {entry.case.name: why for entry in study.entries if (why := entry.case.unaddressable)}
+    for name, why in reasons.items():
+        say(f"TMA can't address {name}: {why}")
+    return bool(reasons)
+
+
+def print_plan(study: Study, trials: int, time_s: float | None, as_json: bool) -> Exit:
+    costs = {entry.case: cost_of(entry.case, trials) for entry in study.addressable}
+    minutes = sum(costs[entry.case].gpu_s for entry in study.addressable) / 60
+    peak_bytes = max(cost.memory_bytes for cost in costs.values())
+    cases = [entry.case for entry in study.entries]
+    if as_json:
+        print_json(
+            {
+                "cases": [{"case": c.name, "problem": c.values, "unaddressable": c.unaddressable} for c in cases],
+                "shape_lists": list(map(_list_document, study.shape_lists)),
+                "trials": trials,
+                "time_s": time_s,
+                "estimated_gpu_minutes": minutes,
+                "estimated_peak_bytes": peak_bytes,
+            }
+        )
+    else:
+        rows = [[c.name, f"{figure(cost.gpu_s)} s", _gib(cost.memory_bytes)] for c, cost in costs.items()]
+        print_table([["case", "est. GPU time", "est. memory"], *rows], right=(1, 2), wrap=0)
+        for shapes in study.shape_lists:
+            _print_list(shapes)
+        print_text()
+        left_out = sum(case not in costs for case in cases)
+        print_text(
+            f"{counted(len(cases) - left_out, 'case')} of up to {counted(trials, 'trial')}: an estimated "
+            f"{figure(minutes)} GPU minutes on an H100, and {_gib(peak_bytes)} of its memory at the peak."
+            + (f" The time limit ends the run at {figure(time_s / 60)} minutes." if time_s else "")
+            + (f" TMA can't address {counted(left_out, 'other case')}." if left_out else "")
+        )
+    return Exit.NO_RESULT if report_unaddressable(study) else Exit.FINE
+
+
+def _print_list(shapes: ShapeList) -> None:
+    used = [title if title.lower() == key else f"{title} ({key})" for title, key in shapes.used.items()]
+    print_text()
+    print_text(f"{shapes.path}: {counted(shapes.rows, 'row')}, {counted(len(shapes.cases), 'distinct case')}")
+    print_text(f"used: {listed(used)}", indent=2, hang=2)
+    if "a_t" in shapes.used.values():
+        print_text("a_t and b_t mark a column-major list, so m and n, and A and B, are swapped", indent=2, hang=2)
+    print_text(f"defaulted or given: {Config(shapes.filled) or 'nothing'}", indent=2, hang=2)
+    print_text(f"ignored: {listed(shapes.ignored or ['nothing'])}", indent=2, hang=2)
+
+
+def _list_document(shapes: ShapeList) -> dict[str, object]:
+    columns = {"used": shapes.used, "defaulted": shapes.filled, "ignored": shapes.ignored}
+    return {"path": str(shapes.path), "rows": shapes.rows, **columns}
+
+
+def _gib(size_bytes: int) -> str:
+    return f"{figure(size_bytes / 2**30)} GiB"

@@ -1,0 +1,1 @@
+"""What commands and notebooks do. Each job returns values, and prints nothing."""

@@ -1,0 +1,83 @@
+"""One variant as text: its PTX, its SASS, or its launch."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+
+from tmabench.hopper import H100_SXM, Capacity, Kernel, MapPlan, Scalar, TensorMap
+from tmabench.hopper.limits import SHARED_BYTES_PER_BLOCK
+from tmabench.kernels import TensorSpec, Variant
+from tmabench.toolchain import assemble, disassemble
+
+
+@dataclass(frozen=True)
+class _Placeholder:
+    """A tensor with no memory, at address 0."""
+
+    spec: TensorSpec
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.spec.shape
+
+    def stride(self) -> tuple[int, ...]:
+        return self.spec.strides
+
+    def element_size(self) -> int:
+        return self.spec.dtype.size_bytes
+
+    def data_ptr(self) -> int:
+        return 0
+
+
+def emit_ptx(variant: Variant) -> str:
+    return _kernel(variant).ptx
+
+
+def emit_sass(variant: Variant) -> str:
+    """Even of a variant that spills, since this is how one finds out why."""
+    return disassemble(assemble(_kernel(variant).ptx).cubin)
+
+
+def emit_launch(variant: Variant) -> str:
+    """JSON, for an H100 SXM. On a GPU, a persistent grid is sized by what its driver says fits."""
+    kernel = _kernel(variant)
+    blocks_per_sm = max(1, min(SHARED_BYTES_PER_BLOCK // max(kernel.shared_bytes, 1), 2048 // kernel.threads, 32))
+    capacity = Capacity(H100_SXM.sms, H100_SXM.sms * blocks_per_sm // kernel.cluster_size)
+    launch = kernel.plan.bind({spec.name: _Placeholder(spec) for spec in variant.case.tensors}, capacity)
+    pairs = list(zip(kernel.plan.arguments, launch.arguments, strict=True))
+    described = {
+        "case": variant.case.name,
+        "config": dict(variant.config),
+        "chip": H100_SXM.name,
+        "entry": kernel.entry,
+        "grid": launch.grid,
+        "cluster": kernel.cluster,
+        "threads": kernel.threads,
+        "shared_bytes": kernel.shared_bytes,
+        "shared_buffers": [dataclasses.asdict(buffer) for buffer in kernel.buffers],
+        "tensor_maps": [_map(p.tensor, a) for p, a in pairs if isinstance(p, MapPlan) and isinstance(a, TensorMap)],
+        "scalars": [dataclasses.asdict(argument) for argument in launch.arguments if isinstance(argument, Scalar)],
+    }
+    return _readable_json(described)
+
+
+def _kernel(variant: Variant) -> Kernel:
+    program = variant.program()
+    return program if isinstance(program, Kernel) else program.kernel()
+
+
+def _map(tensor: str, tensor_map: TensorMap) -> dict[str, object]:
+    sizes = {"tensor": tensor, "dims": tensor_map.dims, "strides_bytes": tensor_map.strides_bytes}
+    return sizes | dataclasses.asdict(tensor_map.format) | {"element": tensor_map.format.element.name}
+
+
+def _readable_json(document: dict[str, object]) -> str:
+    """A line for each key, and for each item of a list."""
+
+    def text(value: object) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f'  "{key}": {text(value)}' for key, value in document.items()) + "\n}"

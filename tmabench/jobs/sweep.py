@@ -1,0 +1,111 @@
+"""Tries every combination of the values set, with the other knobs held, and says what each knob did."""
+
+import itertools
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tmabench.kernels import Case, Config, InputError, Space, Value, Variant
+from tmabench.results import Record
+from tmabench.tuning.loop import Tester
+from tmabench.tuning.spaces import unranked_knobs
+from tmabench.tuning.study import Entry, Study
+
+MOST_COMBINATIONS = 10_000  # For a case.
+
+
+@dataclass(frozen=True)
+class Combination:
+    """An invalid one has a `rejection`. Any other has a `record`, unless the time ran out."""
+
+    values: Config  # Of the knobs that were set.
+    config: Config
+    rejection: str | None = None
+    record: Record | None = None
+
+    @property
+    def status(self) -> str:
+        return self.record.status if self.record else "invalid" if self.rejection else "not-run"
+
+    @property
+    def reason(self) -> str:
+        return self.record.reason if self.record else self.rejection or "the time ran out: run again to carry on"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    case: Case
+    held: Config
+    swept: tuple[str, ...]
+    unranked: tuple[str, ...]  # Swept knobs that the model can't see.
+    combinations: tuple[Combination, ...]
+
+    @property
+    def noise(self) -> float | None:
+        """The typical variant's standard deviation between samples, as a share of its time. Estimates have none."""
+        samples = [each.record.samples_ms for each in self.combinations if each.record]
+        shares = [statistics.stdev(own) / statistics.median(own) for own in samples if len(own) > 1]
+        return statistics.median(shares) if shares else None
+
+    def effect(self, knob: str) -> dict[Value, float]:
+        """Each value's time, as a geometric mean over the settings of the other knobs at which all values ran.
+
+        Averaging over different settings would credit a value with what the other knobs did. Where no setting
+        suits every value, it compares as many values as one does.
+        """
+        lines: dict[Config, dict[Value, float]] = defaultdict(dict)
+        for each in self.combinations:
+            if each.record and each.status == "ok":
+                others = Config({name: value for name, value in each.values.items() if name != knob})
+                lines[others][each.values[knob]] = each.record.cost_ms
+        longest = max(lines.values(), key=len, default={})
+        full = [line for line in lines.values() if line.keys() == longest.keys()]
+        return {value: statistics.geometric_mean(line[value] for line in full) for value in longest}
+
+
+def check_sweep(study: Study) -> None:
+    for entry in study.entries:
+        if not entry.settings:
+            raise InputError(f"{entry.case.name}: a sweep needs values to try, as in --set stages=2,3,4")
+        if (count := math.prod(map(len, entry.settings.values()))) > MOST_COMBINATIONS:
+            raise InputError(
+                f"the values set multiply to {count:,} combinations, and a sweep may have {MOST_COMBINATIONS:,}: "
+                "set fewer, or use tune"
+            )
+
+
+def sweep(tester: Tester, entry: Entry) -> Sweep:
+    """Stored trials of the same origin are used, not repeated."""
+    case, identity = entry.case, tester.device.identity
+    space = Space(case, entry.settings)
+    planned = [
+        _combine(space, dict(zip(space.settings, values, strict=True)))
+        for values in itertools.product(*space.settings.values())
+    ]
+    records = tester.journal.tried(case, identity)
+    untried = dict.fromkeys(each.config for each in planned if not each.rejection and each.config not in records)
+    if untried and not tester.budget.spent:
+        tester.progress.begin(case, "sweeping", len(untried))
+        for record in tester.attempt_all(Variant(case, config) for config in untried):
+            records[record.knobs] = record
+            if tester.budget.spent:
+                break
+    tester.progress.end(case)
+    swept = tuple(name for name, values in space.settings.items() if values[1:])
+    return Sweep(
+        case,
+        Config({name: value for name, value in space.default.items() if name not in swept}),
+        swept,
+        tuple(name for name in unranked_knobs(space, identity) if name in swept),
+        tuple(e if e.rejection else Combination(e.values, e.config, None, records.get(e.config)) for e in planned),
+    )
+
+
+def _combine(space: Space, values: Mapping[str, Value]) -> Combination:
+    wanted = {**space.default, **values}
+    config = space.complete(wanted)
+    if any(config.get(name) != value for name, value in values.items()):
+        return Combination(Config(values), Config(wanted), f"backend={wanted['backend']} doesn't have these together")
+    return Combination(Config(values), config, space.rejection(config))

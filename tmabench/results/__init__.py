@@ -1,0 +1,22 @@
+"""The store of trials, and what is read from it. None of it needs a GPU or Triton."""
+
+from tmabench.results.record import FORMAT, Origin, Phase, Record
+from tmabench.results.store import StoreError, StoreWarning, Writer, read_records, read_table
+from tmabench.results.table import load_results
+from tmabench.results.winners import TIE, newest_winners, pick_winner
+
+__all__ = [
+    "FORMAT",
+    "TIE",
+    "Origin",
+    "Phase",
+    "Record",
+    "StoreError",
+    "StoreWarning",
+    "Writer",
+    "load_results",
+    "newest_winners",
+    "pick_winner",
+    "read_records",
+    "read_table",
+]

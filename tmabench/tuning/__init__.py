@@ -1,0 +1,1 @@
+"""Study files and shape lists, the sampler, the search loop and the final round."""

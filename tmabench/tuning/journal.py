@@ -1,0 +1,89 @@
+"""A run's view of the store: what earlier runs found, and where this one's trials go."""
+
+import json
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from tmabench.devices import Identity, Trial
+from tmabench.kernels import Case, Config, Value
+from tmabench.results import Origin, Phase, Record, Writer, newest_winners, read_records
+from tmabench.tuning.study import Study
+
+
+class Journal:
+    """Raises `StoreError` at once if the folder can't be used. Threads may share it."""
+
+    def __init__(self, folder: Path, study: Study) -> None:
+        self._study = study.name
+        self._lock = threading.Lock()
+        self._by_case: dict[str, list[Record]] = defaultdict(list)
+        self._winners: list[Record] = []
+        if folder.is_dir():
+            self._remember(read_records(folder, [entry.case.name for entry in study.entries]))
+        self._writer = Writer(folder)
+
+    @property
+    def run(self) -> str:
+        return self._writer.run
+
+    def record_of(self, trial: Trial, identity: Identity, phase: Phase) -> Record:
+        return Record.of(trial, identity, phase, self.run, self._study)
+
+    def store(self, records: Sequence[Record]) -> None:
+        self._writer.append(records)
+        self._remember(records)
+
+    def records(self, case: Case) -> list[Record]:
+        """From any origin, oldest first."""
+        with self._lock:
+            return list(self._by_case[case.name])
+
+    def comparable(self, case: Case, identity: Identity) -> list[Record]:
+        """The only stored trials that count as results on this device today."""
+        origin = Origin.of(case, identity)
+        return [record for record in self.records(case) if record.origin == origin]
+
+    def tried(self, case: Case, identity: Identity) -> dict[Config, Record]:
+        """Each config's first comparable trial, in the order tried. If it ever failed, that trial instead."""
+        tried: dict[Config, Record] = {}
+        for record in self.comparable(case, identity):
+            if record.status != "ok" or record.knobs not in tried:
+                tried[record.knobs] = record
+        return tried
+
+    def nearest_winners(self, case: Case, identity: Identity) -> list[Record]:
+        """The winner of each case of this workload, from any origin, the most similar problem first."""
+        with self._lock:
+            related = [record for record in self._winners if record.workload == case.workload.name]
+        values = case.values
+        winners = newest_winners(related, identity.gpu).values()
+        return sorted(winners, key=lambda record: _distance(values, json.loads(record.problem)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writer.close()
+
+    def _remember(self, records: Iterable[Record]) -> None:
+        with self._lock:
+            for record in records:
+                self._by_case[record.case].append(record)
+                if record.winner:
+                    self._winners.append(record)
+
+
+def _distance(problem: Mapping[str, Value], other: Mapping[str, Value]) -> float:
+    """In doublings of a size. Any other difference counts as three."""
+    total = 0.0
+    for key, value in problem.items():
+        ours, theirs = str(value).split("x"), str(other.get(key, value)).split("x")
+        if len(ours) == len(theirs) and "".join(ours + theirs).isdecimal():
+            total += sum(abs(math.log2((int(a) + 1) / (int(b) + 1))) for a, b in zip(ours, theirs, strict=True))
+        elif ours != theirs:
+            total += 3
+    return total
