@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tmabench.emulator import KernelFault as KernelFault
     from tmabench.emulator import Unsupported as Unsupported
+    from tmabench.jobs.kernel import kernel as kernel
     from tmabench.results import load_results as load_results
 
 __version__ = "0.1.0"
@@ -14,6 +15,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "KernelFault": "tmabench.emulator",
     "Unsupported": "tmabench.emulator",
+    "kernel": "tmabench.jobs.kernel",
     "load_results": "tmabench.results",
 }
 

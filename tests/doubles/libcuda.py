@@ -134,6 +134,10 @@ class LibCuda:
             if error.kind == "deadlock":
                 self._hang()
             self.error = _FAULT_CODES.get(error.kind, 719)
+        except emulator.Unsupported as error:
+            if "trap" not in str(error):
+                raise
+            self.error = 719
 
     def _hang(self):
         self.log("hang")

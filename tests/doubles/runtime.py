@@ -28,7 +28,7 @@ class DoubleRuntime:
     def __init__(self, gpu):
         self._now_s = 0.0
         self._samples = 0
-        self._launches = 0  # In the last graph of ours, and so in the baseline's.
+        self._launches = 2  # In the last graph of ours, and so in the baseline's.
 
     def launch_with_triton(self, program, module, tensors):
         module.bind(tensors)(self.stream)

@@ -30,19 +30,19 @@ class GpuDevice:
         if not probe.gpu:
             raise DeviceError(probe.reason)
         self.identity = Identity("gpu", probe.name, probe.driver, PROTOCOL, probe.gpu.chip)
-        self._effort = effort or Effort()
+        self.effort = effort or Effort()
         self._best_ms: dict[Case, float] = {}
-        self.worker = Worker(probe.gpu, self._effort, runtime)
+        self.worker = Worker(probe.gpu, self.effort, runtime)
         self.worker.start()
         # The worker and the search each keep a core, and come first.
-        self._pool = BuildPool(processes or max(2, cores() - 2), niceness=5)
-        self.lookahead = min(self._pool.size, 8)
+        self.pool = BuildPool(processes or max(2, cores() - 2), niceness=5)
+        self.lookahead = min(self.pool.size, 8)
 
     def prepare(self, variants: Iterable[Variant]) -> None:
-        self._pool.prepare(variants)
+        self.pool.prepare(variants)
 
     def attempt(self, variant: Variant) -> Trial:
-        built, case = self._pool.build(variant), variant.case
+        built, case = self.pool.build(variant), variant.case
         if not built.build:
             return built.trial
         try:
@@ -59,33 +59,33 @@ class GpuDevice:
         return self._compare(case, self._build_all(case, configs))
 
     def final_round(self, case: Case, configs: Sequence[Config]) -> list[Trial]:
-        self._pool.forget(case)
+        self.pool.forget(case)
         builts = self._build_all(case, configs)
-        inspections = [self._pool.start_inspecting(built.trial.variant) for built in builts]
+        inspections = [self.pool.start_inspecting(built.trial.variant) for built in builts]
         trials = self._compare(case, builts)  # Meanwhile, so that the GPU doesn't cool.
         return [_merged(trial, each.result().trial) for trial, each in zip(trials, inspections, strict=True)]
 
-    def verify_all(self, variants: Iterable[Variant], replays: int = 0) -> Iterator[Trial]:
-        """With `replays`, each variant's graph is run and checked that many more times, to shake out races."""
-        for built in self._pool.inspect(variants):
-            yield self._verify(built, replays) if built.build else built.trial
+    def verify_all(self, variants: Iterable[Variant]) -> Iterator[Trial]:
+        return (self.check(built, built.trial.variant.case) for built in self.pool.inspect(variants))
 
-    def close(self) -> None:
-        self.worker.close()
-        self._pool.close()
-
-    def _build_all(self, case: Case, configs: Sequence[Config]) -> list[Built]:
-        variants = [Variant(case, config) for config in configs]
-        self._pool.prepare(variants)
-        return [self._pool.build(variant) for variant in variants]
-
-    def _verify(self, built: Built, replays: int) -> Trial:
-        case = built.trial.variant.case
+    def check(self, built: Built, case: Case, replays: int = 0) -> Trial:
+        """Checks a build's result on any case that it serves, and then `replays` more times to shake out races."""
+        if not built.build:
+            return built.trial
         try:
             self.worker.call(_LOAD_S, Station.load, case, with_baseline=False)
             return self.worker.call(self._deadline_s(case), Station.verify, built, replays)
         except WorkerFailed as failure:
             return _failed(built, failure)
+
+    def close(self) -> None:
+        self.worker.close()
+        self.pool.close()
+
+    def _build_all(self, case: Case, configs: Sequence[Config]) -> list[Built]:
+        variants = [Variant(case, config) for config in configs]
+        self.pool.prepare(variants)
+        return [self.pool.build(variant) for variant in variants]
 
     def _compare(self, case: Case, builts: Sequence[Built]) -> list[Trial]:
         """If a variant takes the worker down, the round starts again without it."""
@@ -106,7 +106,7 @@ class GpuDevice:
         return trials
 
     def _deadline_s(self, case: Case) -> float:
-        return self._effort.deadline_s + _SLOWEST * self.identity.chip.floor_ms(case.work) / 1e3
+        return self.effort.deadline_s + _SLOWEST * self.identity.chip.floor_ms(case.work) / 1e3
 
 
 def _failed(built: Built, failure: WorkerFailed) -> Trial:

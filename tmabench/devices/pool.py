@@ -5,11 +5,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from tmabench.devices.child import Child, ChildLost
 from tmabench.devices.offline import Built, build_variant, inspect_variant
 from tmabench.devices.trial import Trial
 from tmabench.kernels import Case, Variant
+
+T = TypeVar("T")
 
 _DEADLINE_S = 300.0
 _MOST_PROCESSES = 16
@@ -35,7 +38,7 @@ class BuildPool:
     def prepare(self, variants: Iterable[Variant]) -> None:
         for variant in variants:
             if variant not in self._prepared:
-                self._prepared[variant] = self._threads.submit(self._run, build_variant, variant)
+                self._prepared[variant] = self._threads.submit(self._try, build_variant, variant)
 
     def build(self, variant: Variant) -> Built:
         self.prepare([variant])
@@ -47,7 +50,11 @@ class BuildPool:
             self._prepared.pop(variant).cancel()
 
     def start_inspecting(self, variant: Variant) -> Future[Built]:
-        return self._threads.submit(self._run, inspect_variant, variant)
+        return self._threads.submit(self._try, inspect_variant, variant)
+
+    def submit(self, function: Callable[..., T], *arguments: object) -> Future[T]:
+        """Any other work that needs no GPU. Its result may raise `ChildLost`."""
+        return self._threads.submit(self._run, function, *arguments)
 
     def inspect(self, variants: Iterable[Variant]) -> Iterator[Built]:
         """In order, with enough started ahead to keep every process busy."""
@@ -69,12 +76,16 @@ class BuildPool:
         for child in self._children:
             child.close()
 
-    def _run(self, function: Callable[[Variant], Built], variant: Variant) -> Built:
-        child = self._take_child()
+    def _try(self, function: Callable[[Variant], Built], variant: Variant) -> Built:
         try:
-            return child.call(function, variant, deadline_s=_DEADLINE_S)
+            return self._run(function, variant)
         except ChildLost as error:
             return Built(Trial(variant, "build-failed", f"building and checking it failed: {error}"))
+
+    def _run(self, function: Callable[..., T], *arguments: object) -> T:
+        child = self._take_child()
+        try:
+            return child.call(function, *arguments, deadline_s=_DEADLINE_S)
         finally:
             with self._lock:
                 self._idle.append(child)

@@ -75,11 +75,13 @@ class Station:
         self.runtime.synchronize()
 
     def verify(self, built: Built, replays: int = 0) -> Trial:
-        """The checks alone. Each of `replays` further runs of the graph is checked too."""
+        """The checks alone. Further `replays` are checked too, on a cold L2 and a warm one in turn."""
         with contextlib.ExitStack() as loaded:
             try:
                 entrant = self._admit(0, built, loaded)
-                for _ in range(replays):
+                for replay in range(replays):
+                    if replay % 2:
+                        self.runtime.flush_l2()
                     self._check_replay(entrant, "when run again")
             except _Rejected as rejection:
                 return _failed(built, rejection)
@@ -118,6 +120,10 @@ class Station:
                 except _Rejected as rejection:
                     trials[place] = _failed(builts[place], rejection)
         return [trials[place] for place in range(len(builts))]
+
+    def empty_l2(self) -> None:
+        reset_persisting_l2()
+        self.runtime.flush_l2()
 
     @property
     def _loaded(self) -> _Workspace:
@@ -186,14 +192,10 @@ class Station:
     def _sample_ms(self, entrant: _Entrant) -> float:
         """The time of one launch, from one replay on a cold L2."""
         report_progress(entrant.place)
-        time_ms = self.runtime.time_ms(entrant.graph, self._empty_l2) / self._loaded.launches
+        time_ms = self.runtime.time_ms(entrant.graph, self.empty_l2) / self._loaded.launches
         if (now_s := self.runtime.now_s()) <= self._warm_until_s:
             self._warm_until_s = now_s + _IDLE_S
         return time_ms
-
-    def _empty_l2(self) -> None:
-        reset_persisting_l2()
-        self.runtime.flush_l2()
 
     def _check_replay(self, entrant: _Entrant, when: str) -> None:
         report_progress(entrant.place)

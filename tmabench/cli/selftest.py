@@ -1,0 +1,44 @@
+"""`tmabench selftest`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tmabench.cli import options
+from tmabench.cli.exits import Exit
+from tmabench.cli.output import counted, print_json, print_text, say
+
+if TYPE_CHECKING:
+    from tmabench.jobs.selftest import Finding
+
+_OUT = options.RESULTS / "selftest"
+_STAGE_HELP = "Only this stage: driver, probes, workloads, timer, recovery or tune. May be repeated."
+
+
+def selftest(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the summary and the failures.")] = _OUT,
+    stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_STAGE_HELP)] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Qualify this release on this GPU.
+
+    It takes 8 minutes at most, and writes its summary as it goes.
+    """
+    from tmabench.jobs import selftest as job
+    from tmabench.jobs.selftest.record import ARCHIVE, SUMMARY
+
+    record = job.selftest(out, stage or (), report=_show)
+    statuses = [finding.status for finding in record.findings]
+    if as_json:
+        print_json(record.summary)
+    else:
+        tally = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+        print_text(f"{counted(len(statuses), 'check')} on {record.summary['gpu']}: {tally}. See {out / SUMMARY}.")
+        if "failed" in statuses:
+            print_text(f"The kernels and bytes of the failures are in {out / ARCHIVE}.")
+    raise typer.Exit(Exit.WRONG if "failed" in statuses else Exit.FINE if record.passed else Exit.NO_RESULT)
+
+
+def _show(finding: "Finding") -> None:
+    say(f"{finding.status:7} {finding.stage}: {finding.name}" + (f": {finding.detail}" if finding.detail else ""))

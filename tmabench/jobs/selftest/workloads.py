@@ -1,0 +1,92 @@
+"""The stages that test the generated kernels: their results, and a short tune beside the baseline."""
+
+import functools
+import itertools
+import random
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+
+from tmabench.devices import GpuDevice
+from tmabench.devices.offline import Built
+from tmabench.devices.station import Station
+from tmabench.driver import Module
+from tmabench.jobs.selftest.checks import Check, Outcome, Scope, kernel_evidence
+from tmabench.kernels import OUTPUT, Case, Config, Space, Variant
+from tmabench.toolchain import TritonProgram
+
+
+def workloads(device: GpuDevice, scope: Scope) -> Iterator[Check]:
+    variants = [Variant(case, config) for case in scope.cases for config in _configs(case, scope.samples)]
+    inspections = [device.pool.start_inspecting(variant) for variant in variants]
+    for variant, inspection in zip(variants, inspections, strict=True):
+        name = f"{variant.case.name} --set '{variant.config}'"
+        yield Check(name, functools.partial(_check_variant, device, inspection, scope.replays))
+
+
+def tune(device: GpuDevice, scope: Scope) -> Iterator[Check]:
+    for _, cases in itertools.groupby(scope.cases, lambda case: case.workload.name):
+        case = next(cases)
+        yield Check(case.name, functools.partial(_tune, device, case, scope.trials))
+
+
+def _configs(case: Case, samples: int) -> list[Config]:
+    """Each back end's default, then random ones."""
+    space = Space(case)
+    defaults = [Space(case, {"backend": [backend]}).default for backend in space.backends]
+    return list(dict.fromkeys([*defaults, *itertools.islice(space.samples(random.Random(case.name)), samples)]))
+
+
+def _check_variant(device: GpuDevice, inspection: Future[Built], replays: int) -> Outcome:
+    """The GPU and the emulator both give exactly Torch's result on the small case's integers, and so each other's."""
+    built = inspection.result()
+    if not built.build:
+        return Outcome(False, f"{built.trial.status}, before it reached the GPU: {built.trial.reason}")
+    variant, evidence = built.trial.variant, kernel_evidence(built.build.kernel)
+    for case in (variant.small_case(), variant.case):
+        trial = device.check(built, case, replays)
+        if trial.status != "ok":
+            return Outcome(False, f"{trial.status} on {case.name}: {trial.reason}", evidence=evidence)
+    if built.by_triton and not device.worker.call(device.effort.deadline_s, _routes_agree, built):
+        return Outcome(False, "Triton's launcher and ours give different results", evidence=evidence)
+    return Outcome(True)
+
+
+def _routes_agree(station: Station, built: Built) -> bool:
+    """Whether a Triton kernel gives the same bits when our driver launches it, as it does for an export."""
+    import torch
+
+    from tmabench.devices.operands import Operands
+
+    variant, runtime = built.trial.variant, station.runtime
+    program = variant.program()
+    assert built.build and isinstance(program, TritonProgram)
+    theirs, ours = Operands(variant.case, "uniform", runtime.device, count=2).sets
+    with Module(built.build.kernel, built.build.binary.cubin) as module:
+        runtime.launch_with_triton(program, module, theirs)
+        module.bind(ours)(runtime.stream)
+        runtime.synchronize()
+    return torch.equal(*(tensors[OUTPUT].contiguous().view(torch.uint8) for tensors in (theirs, ours)))
+
+
+def _tune(device: GpuDevice, case: Case, trials: int) -> Outcome:
+    from tmabench.jobs import tune as job
+    from tmabench.tuning.budget import Budget
+    from tmabench.tuning.journal import Journal
+    from tmabench.tuning.loop import Strategy
+    from tmabench.tuning.progress import Progress
+    from tmabench.tuning.study import Entry, Study
+
+    study = Study("selftest", (Entry(case),))
+    with tempfile.TemporaryDirectory(prefix="tmabench-") as folder, Journal(Path(folder), study) as journal:
+        (outcome,) = job.tune(study, device, journal, Strategy(trials), Budget(40.0), Progress())
+    if broken := [record for record in outcome.failures if record.status != "build-failed"]:
+        listed = "\n".join(f"{record.status}: {record.knobs}: {record.reason}" for record in broken)
+        return Outcome(False, f"{len(broken)} of {outcome.trials} variants failed:\n{listed}")
+    winner, baseline = outcome.winner, case.workload.baseline_name
+    if not winner or not winner.time_ms or not winner.baseline_ms:
+        return Outcome(False, outcome.reason or f"{baseline} could not be timed")
+    ratio = winner.baseline_ms / winner.time_ms
+    figures = {"config": dict(winner.knobs), "time_ms": winner.time_ms, "baseline_ms": winner.baseline_ms}
+    return Outcome(True, f"{winner.time_ms:.4g} ms, {ratio:.2f} times the speed of {baseline}", figures)
