@@ -41,6 +41,8 @@ def gemm(
     BIAS: tl.constexpr,
     SCALED: tl.constexpr,
 ):
+    if SCALED:
+        scale = tl.load(scale_a.to(tl.pointer_type(tl.float32))) * tl.load(scale_b.to(tl.pointer_type(tl.float32)))
     for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         matrix = index // (down * across) if BATCHED else 0
         within = index - matrix * down * across
@@ -52,9 +54,10 @@ def gemm(
         for step in range(steps):
             left = _load(a, matrix, row, step * BLOCK_K, BATCHED, A_KM)
             right = _load(b, matrix, step * BLOCK_K, column, BATCHED, B_NK)
-            total = tl.dot(left, right, total, max_num_imprecise_acc=min(BLOCK_K, 128) if SCALED else None)
-        if SCALED:
-            total *= tl.load(scale_a.to(tl.pointer_type(tl.float32))) * tl.load(scale_b.to(tl.pointer_type(tl.float32)))
+            if SCALED:  # The factor keeps Triton from folding the sum into the wgmma's short accumulator.
+                total += tl.dot(left, right) * scale
+            else:
+                total = tl.dot(left, right, total)
         if BIAS:
             columns = tl.minimum(column + tl.arange(0, BLOCK_N), n - 1)
             total += tl.load(bias.to(tl.pointer_type(out.dtype)) + columns).to(tl.float32)[None, :]

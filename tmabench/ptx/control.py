@@ -30,12 +30,14 @@ class Control(Code):
         with self.when(elected, uniform=False):
             yield
 
-    def range(self, name: str, start: IntLike, stop: IntLike, step: IntLike = 1) -> Iterator[Int]:
+    def range(self, name: str, start: IntLike, stop: IntLike, step: IntLike = 1, unroll: bool = True) -> Iterator[Int]:
         """A loop in the kernel, for use in a `for`: Python runs the body once, to write it."""
         index = self.variable(name, start)
         with self.when(index < stop):
             top = self.new_label(f"next_{name}")
             self.place(top)
+            if not unroll:
+                self.emit(".pragma", '"nounroll"')
             yield index
             index.increment(step)
             self.emit("bra.uni", top, when=index < stop)

@@ -72,6 +72,7 @@ class Epilogue:
     def round(self, total: list[Accumulator], tile: Tile) -> None:
         """Fills `pairs`, after which the accumulators are free."""
         k = self._k
+        k.comment("Epilogue.")
         factors = [k.load_global(Float, pointer) for pointer in self._output.scales]
         scale = math.prod(factors[1:], start=factors[0]) if factors else None
         biases = self._biases(self._output.bias, tile) if self._output.bias else None

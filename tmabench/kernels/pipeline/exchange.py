@@ -29,8 +29,8 @@ class Exchange:
             self._k.expect_bytes(barrier, (self._parts - 1) * self._geometry.warp_result_bytes)
 
     @contextmanager
-    def summed(self, total: list[Accumulator], tiles: Scheduler, warp: Int, lane: Int) -> Iterator[None]:
-        """The body runs only in the owner, where `total` is then the sum over all of K."""
+    def summed(self, total: list[Accumulator], tiles: Scheduler, warp: Int, lane: Int) -> Iterator[list[Accumulator]]:
+        """The body runs only in the owner, and is given the sum over all of K."""
         k, part_bytes = self._k, self._geometry.warp_result_bytes
         values = [value for accumulator in total for value in accumulator]
         vectors = [values[i : i + _VECTOR] for i in range(0, len(values), _VECTOR)]
@@ -50,12 +50,12 @@ class Exchange:
             k.wait(barrier, 0, from_peers=True)
             sent = [owner.differs(part) for part in range(self._parts)]
             places = [inbox.at((owner < part).select(part - 1, part), part_bytes) for part in range(self._parts)]
+            sums: list[Float] = []
             for i, vector in enumerate(vectors):
                 running: list[Float] = []
                 for was_sent, place_of_part in zip(sent, places, strict=True):
                     terms = [Float.result(k, "mov.f32", value) for value in vector]
                     k.load_shared(terms, place_of_part.at(i, WARP * _VECTOR_BYTES), when=was_sent)
                     running = [so_far + term for so_far, term in zip(running, terms, strict=True)] if running else terms
-                for value, result in zip(vector, running, strict=True):
-                    value.assign(result)
-            yield
+                sums += running
+            yield [sums[i : i + len(total[0])] for i in range(0, len(sums), len(total[0]))]

@@ -13,7 +13,7 @@ from tmabench.ptx import BARRIER_BYTES, WGMMA_K_BYTES, WGMMA_M, HalfType, InputT
 WARP_ROWS = 16  # Of a wgmma's 64.
 ROUND_COLUMNS = 64  # A warp stores its result this many columns at a time.
 
-_HELD_REGISTERS = 208  # What a consumer's 232 leave for results, once addresses and counters have theirs.
+_HELD_REGISTERS = 192  # What a consumer's 232 leave for results, once addresses and counters have theirs.
 _ENTRY_REGISTERS = 112  # The same, for the 168 that each of three warpgroups starts with.
 
 
@@ -99,6 +99,11 @@ class Geometry:
         return self.config.block_k * self.dtype.size_bytes // WGMMA_K_BYTES
 
     @property
+    def keeps_wgmmas_in_flight(self) -> bool:
+        """Fragments of A, and fp8's partial sums, are reused by the very next stage, which so has to wait for them."""
+        return self.config.a_from == "shared" and self.dtype is not DType.FP8
+
+    @property
     def consumer_warps(self) -> int:
         return 4 * self.config.consumers
 
@@ -164,7 +169,8 @@ class Geometry:
         partial = self.columns // 2 if self.dtype is DType.FP8 else 0
         deferred = total // 2 if self.config.epilogue == "deferred" else 0
         fragments = 4 * self.row_blocks * self.k_steps if self.config.a_from == "registers" else 0
-        return total + partial + deferred + fragments
+        exchanged = 64 if self.config.split_k > 1 else 0  # Peers' values, on their way in.
+        return total + partial + deferred + fragments + exchanged
 
     @property
     def moves_registers(self) -> bool:
@@ -183,8 +189,9 @@ class Geometry:
             "schedule=pingpong alternates tiles between two warpgroups: it needs consumers=2 and split_k=1",
         )
         require(
-            c.epilogue == "direct" or (not self.pingpong and c.split_k == 1),
-            "epilogue=deferred hides a store behind the same warps' next tile: it needs cooperative and split_k=1",
+            c.epilogue == "direct" or (self.keeps_wgmmas_in_flight and not self.pingpong and c.split_k == 1),
+            "epilogue=deferred hides a store behind the same warps' next wgmmas: "
+            "it needs schedule=cooperative, split_k=1, a_from=shared and a 16-bit type",
         )
         require(
             self.rows % (WGMMA_M * self.groups_per_tile) == 0,

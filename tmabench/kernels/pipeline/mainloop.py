@@ -19,8 +19,6 @@ class MainLoop:
         self._k, self._geometry, self._ring = k, geometry, ring
         self.total = [k.accumulator("sum", geometry.columns) for _ in range(geometry.row_blocks)]
         self._from_registers = geometry.config.a_from == "registers"
-        # Fragments and partial sums are reused by the very next stage, so those wgmmas can't be left in flight.
-        self._in_flight = not self._from_registers and geometry.dtype is not DType.FP8
 
         sides = [(a, geometry.a_major), (b, geometry.b_major)]
         (left, major), (right, right_major) = reversed(sides) if geometry.config.swap_ab else sides
@@ -47,7 +45,7 @@ class MainLoop:
             for total, rows in zip(self.total, left, strict=True):
                 k.wgmma(total, rows[step], columns, self._geometry.input_type, add=step > 0 or not first)
         k.wgmma_commit()
-        if not self._in_flight:
+        if not self._geometry.keeps_wgmmas_in_flight:
             self._release_current()
             return
         if not first:
@@ -56,7 +54,7 @@ class MainLoop:
         ring.advance()
 
     def finish(self) -> list[Accumulator]:
-        if self._in_flight:
+        if self._geometry.keeps_wgmmas_in_flight:
             self._k.wgmma_wait(pending=0)
             self._ring.release_previous()
         return self.total

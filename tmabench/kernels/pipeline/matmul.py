@@ -1,7 +1,5 @@
 """A persistent, warp-specialised matrix multiply, in execution order. Workloads supply where its operands are."""
 
-from contextlib import nullcontext
-
 from tmabench.hopper import Kernel
 from tmabench.hopper.limits import WARPGROUP
 from tmabench.kernels.pipeline.epilogue import Epilogue, Output
@@ -24,7 +22,7 @@ def matmul_kernel(k: Builder, geometry: Geometry, extents: Extents, a: Source, b
 
     a_tiles, b_tiles = _operands(k, geometry, tiles, a, b)
     exchange = Exchange(k, geometry) if config.split_k > 1 else None
-    ring = Ring(k, config.stages, readers=4 * geometry.groups_per_tile, peers=geometry.peers)
+    ring = Ring(k, config.stages, readers=4 * geometry.groups_per_tile, grid=geometry.multicast)
     staging = k.shared("output staging", geometry.storing_warps * geometry.staging_buffers * geometry.round_bytes, 1024)
 
     k.comment("Barriers.")
@@ -59,14 +57,16 @@ def matmul_kernel(k: Builder, geometry: Geometry, extents: Extents, a: Source, b
         _take_turns(k, tiles, reader, loop, epilogue, warp // 4)
     elif config.epilogue == "deferred":
         _store_behind_next_tile(k, tiles, loop, epilogue)
+    elif exchange:
+        tile = _multiply(k, tiles, loop, tiles.first)
+        with exchange.summed(loop.finish(), tiles, warp, lane) as total:
+            epilogue.round(total, tile)
+            epilogue.store(tile)
     else:
         for index in tiles.indices():
             tile = _multiply(k, tiles, loop, index)
-            total = loop.finish()
-            with exchange.summed(total, tiles, warp, lane) if exchange else nullcontext():
-                k.comment("Epilogue.")
-                epilogue.round(total, tile)
-                epilogue.store(tile)
+            epilogue.round(loop.finish(), tile)
+            epilogue.store(tile)
     epilogue.drain()
 
     return k.finish(
@@ -115,7 +115,6 @@ def _take_turns(k: Builder, tiles: Scheduler, ring: Reader, loop: MainLoop, epil
             k.named_barrier(2 - group, 2 * WARPGROUP, wait=False)
         total = loop.finish()
         ring.skip(tiles.steps)
-        k.comment("Epilogue, behind the other warpgroup's main loop.")
         epilogue.round(total, tile)
         epilogue.store(tile)
 

@@ -1,6 +1,6 @@
 """The producer: one thread that keeps the ring full."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tmabench.hopper import MapFormat
@@ -9,6 +9,8 @@ from tmabench.kernels.pipeline.knobs import or_zero
 from tmabench.kernels.pipeline.ring import Ring, Slot, Writer
 from tmabench.kernels.pipeline.scheduler import Scheduler, Tile
 from tmabench.ptx import Builder, Int, IntLike, MapParam, SharedPointer, TileLayout
+
+_UNROLLED_BOXES = 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Operand:
     def load(self, k: Builder, slot: Slot, corner: Corner) -> None:
         map = self.source.map
         start = self.slots.at(self.share, map.format.box_bytes).at(slot.index, self.layout.size_bytes)
-        for panel, coordinates in enumerate(self._boxes(corner)):
+        for panel, coordinates in self._boxes(k, corner):
             destination = start.at(panel, self.layout.panel_bytes)
             k.tma_load(
                 destination,
@@ -67,12 +69,17 @@ class Operand:
             )
 
     def prefetch(self, k: Builder, corner: Corner) -> None:
-        for coordinates in self._boxes(corner):
+        for _, coordinates in self._boxes(k, corner):
             k.tma_prefetch(self.source.map, coordinates, offsets=corner.offsets)
 
-    def _boxes(self, corner: Corner) -> Iterator[tuple[IntLike, ...]]:
+    def _boxes(self, k: Builder, corner: Corner) -> Iterator[tuple[IntLike, tuple[IntLike, ...]]]:
+        """Many boxes take a loop: unrolled, ptxas keeps every one's coordinates in the producer's few registers."""
         inner, *outer = corner.coordinates
-        return ((inner + panel * self.source.map.format.box[0], *outer) for panel in range(self.layout.panels))
+        panels: Iterable[IntLike] = range(self.layout.panels)
+        if self.layout.panels > _UNROLLED_BOXES:
+            panels = k.range("panel", 0, self.layout.panels, unroll=False)
+        for panel in panels:
+            yield panel, (inner + panel * self.source.map.format.box[0], *outer)
 
 
 def produce(k: Builder, geometry: Geometry, ring: Ring, tiles: Scheduler, a: Operand, b: Operand) -> None:

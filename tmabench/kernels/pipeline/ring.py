@@ -16,10 +16,14 @@ class Slot:
 
 
 class Ring:
-    """`peers` blocks, of consecutive ranks, load into each other's slots, so a slot is free only once all are done."""
+    """In a `grid` of consecutive ranks, a block also loads into the slots of its row and its column.
 
-    def __init__(self, k: Builder, stages: int, readers: int, peers: int = 1) -> None:
-        self.k, self.stages, self.readers, self.peers = k, stages, readers, peers
+    So a slot is free only once the `readers` of all those blocks are done with it.
+    """
+
+    def __init__(self, k: Builder, stages: int, readers: int, grid: tuple[int, int] = (1, 1)) -> None:
+        self.k, self.stages, self.peers = k, stages, grid[0] * grid[1]
+        self._releases = readers * (grid[0] + grid[1] - 1)
         self.full = k.mbarriers("full barriers", stages)
         self.empty = k.mbarriers("empty barriers", stages)
 
@@ -30,7 +34,7 @@ class Ring:
     def initialise(self) -> None:
         for stage in range(self.stages):
             self.k.mbarrier_init(self.full.at(stage, BARRIER_BYTES), 1)
-            self.k.mbarrier_init(self.empty.at(stage, BARRIER_BYTES), self.readers * self.peers)
+            self.k.mbarrier_init(self.empty.at(stage, BARRIER_BYTES), self._releases)
 
 
 class _Position:
@@ -79,7 +83,10 @@ class Reader(_Position):
         self._arrives = None if lane is None else (lane < ring.peers).named("arrives")
         self._peer_empty = None
         if lane is not None and ring.peers > 1:  # Lane i speaks for the warp at peer i.
-            self._peer_empty = k.peer(ring.empty, k.cluster_rank() // ring.peers * ring.peers + lane % ring.peers)
+            group, place = divmod(k.cluster_rank(), ring.peers)
+            self._peer_empty = k.peer(ring.empty, group * ring.peers + lane % ring.peers)
+            if ring.peers == 4:  # The diagonal block never loads here, so nothing would keep the arrival in its phase.
+                self._arrives = (lane < 4) & lane.differs(place ^ 3)
 
     def wait(self) -> Int:
         """The index of the current slot, once its loads have landed."""
