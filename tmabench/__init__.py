@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tmabench.emulator import KernelFault as KernelFault
     from tmabench.emulator import Unsupported as Unsupported
+    from tmabench.jobs.emulate import emulate as emulate
     from tmabench.jobs.kernel import kernel as kernel
     from tmabench.results import load_results as load_results
 
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "KernelFault": "tmabench.emulator",
     "Unsupported": "tmabench.emulator",
+    "emulate": "tmabench.jobs.emulate",
     "kernel": "tmabench.jobs.kernel",
     "load_results": "tmabench.results",
 }

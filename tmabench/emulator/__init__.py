@@ -4,10 +4,20 @@ import numpy as np
 
 from tmabench.emulator import program
 from tmabench.emulator.faults import FaultKind, KernelFault, LaunchTooLarge, Unsupported
-from tmabench.emulator.machine import STEP_LIMIT, Machine, Report, capacity
+from tmabench.emulator.machine import SMS, STEP_LIMIT, Machine, Report, capacity
 from tmabench.hopper import Kernel, Launch
 
-__all__ = ["STEP_LIMIT", "FaultKind", "KernelFault", "LaunchTooLarge", "Report", "Unsupported", "capacity", "run"]
+__all__ = [
+    "SMS",
+    "STEP_LIMIT",
+    "FaultKind",
+    "KernelFault",
+    "LaunchTooLarge",
+    "Report",
+    "Unsupported",
+    "capacity",
+    "run",
+]
 
 
 def run(

@@ -92,6 +92,7 @@ class Block:
             **{f"%{name}.{axis}": vector[i] for name, vector in vectors.items() for i, axis in enumerate("xyz")},
             "%cluster_ctarank": self.rank,
             "%cluster_nctarank": math.prod(kernel.cluster),
+            "%carry": 0,  # The flag of `add.cc`, which PTX gives no name.
             "%laneid": LANE_IDS,
             "%warpid": threads // WARP,
             "%smid": (self.cluster.index * kernel.cluster_size + self.rank) % machine.capacity.sms,

@@ -32,7 +32,8 @@ def numbers(data: Array, type: str) -> Array:
 
 
 def base_offset(descriptor: int) -> int:
-    return descriptor >> 49 & 7
+    """It places a swizzle's pattern, so without a swizzle it means nothing."""
+    return descriptor >> 49 & 7 if descriptor >> 62 else 0
 
 
 @lru_cache(maxsize=4096)

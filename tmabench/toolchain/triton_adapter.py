@@ -81,15 +81,15 @@ def adapt(compiled: Any, grid: tuple[Size, Size, Size], arguments: Sequence[Desc
     for argument in arguments:
         plans += _descriptor_plans(argument, next(layouts)) if isinstance(argument, Descriptor) else [argument]
     plans += [ScalarPlan("u64", 0)] * 2  # Scratch memory, global and for the profiler.
-    ptx = compiled.asm["ptx"]
-    threads = re.search(r"\.reqntid (\d+)", ptx)
     return Kernel(
-        ptx,
-        metadata.name,
-        int(threads[1]) if threads else metadata.num_warps * WARP,
-        metadata.shared,
-        Plan(grid, tuple(plans)),
+        compiled.asm["ptx"], metadata.name, block_threads(compiled), metadata.shared, Plan(grid, tuple(plans))
     )
+
+
+def block_threads(compiled: Any) -> int:
+    """Warp specialisation adds warps to those that were asked for."""
+    required = re.search(r"\.reqntid (\d+)", compiled.asm["ptx"])
+    return int(required[1] if required else compiled.metadata.num_warps * WARP)
 
 
 def _descriptor_plans(descriptor: Descriptor, layout: Mapping[str, Any]) -> list[MapPlan | ScalarPlan]:

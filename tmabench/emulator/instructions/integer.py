@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tmabench.emulator.decoder import Decoder, Step
-from tmabench.emulator.instructions.lanewise import LOGIC, Function, comparison, compute, lanewise
+from tmabench.emulator.instructions.lanewise import LOGIC, Function, comparison, compute, lanewise, sequence
 from tmabench.emulator.lanes import Array, Lanes, bits_of
 from tmabench.emulator.layout import DTYPES
 
@@ -64,8 +64,37 @@ def _mul(d: Decoder) -> Step:
     return lanewise(d, multiply, result, type, type)
 
 
+def _add(d: Decoder) -> Step:
+    if d.name.endswith("c") or "cc" in d.modifiers:
+        return _with_carry(d, lambda a: a, d.need("u32", "s32", "u64", "s64"), 1)
+    return _simple(operator.sub if d.name == "sub" else operator.add, 2)(d)
+
+
+def _with_carry(d: Decoder, term: Function, type: str, factors: int) -> Step:
+    """The links of a sum wider than a register: `.cc` sets the carry flag, and `addc`, `subc` and `madc` take it."""
+    unsigned, sign = f"u{type[1:]}", -1 if d.name.startswith("sub") else 1
+    target, *operands = d.operands(2 + factors)
+    flag = d.layout.register(d.layout.special("%carry", 4), 4, DTYPES["u32"])
+    sources = [d.source(operand, type) for operand in operands[:-1]]
+    sources += [d.source(operands[-1], unsigned), flag if d.name.endswith("c") else d.source("0", "u32")]
+
+    def part(shift: int, result: str) -> Function:
+        total = _exact(lambda a, b, carry: a + sign * (b + carry) >> shift & (1 if shift else -1), result)
+        return lambda *values: total(term(*values[:-2]).astype(DTYPES[unsigned]), *values[-2:])
+
+    add = compute(part(0, unsigned), d.target(target, unsigned), *sources)
+    if not d.flag("cc"):
+        return add
+    spare = d.target("_", "u32")
+    return sequence(compute(part(int(type[1:]), "u32"), spare, *sources), add, compute(np.copy, flag, spare))
+
+
 def _mad(d: Decoder) -> Step:
     multiply, result, type = _product(d)
+    if result == type and (d.name == "madc" or "cc" in d.modifiers):
+        return _with_carry(d, multiply, type, 2)
+    if d.name == "madc":
+        raise d.unsupported("it has no .wide form")
     return lanewise(d, lambda a, b, c: multiply(a, b) + c, result, type, type, result)
 
 
@@ -193,8 +222,7 @@ def _setp(d: Decoder) -> Step:
 
 
 DECODERS: dict[str, Callable[[Decoder], Step]] = {
-    "add": _simple(operator.add, 2),
-    "sub": _simple(operator.sub, 2),
+    **dict.fromkeys(("add", "addc", "sub", "subc"), _add),
     "min": _simple(np.minimum, 2),
     "max": _simple(np.maximum, 2),
     "neg": _simple(operator.neg, 1),
@@ -202,6 +230,7 @@ DECODERS: dict[str, Callable[[Decoder], Step]] = {
     "not": _simple(operator.invert, 1, (*BITS, "pred")),
     "mul": _mul,
     "mad": _mad,
+    "madc": _mad,
     "div": _divide,
     "rem": _divide,
     "and": _logic,

@@ -76,7 +76,7 @@ def _mma_async(d: Decoder) -> Step:
 
     def step(warp: "Warp", lanes: Lanes) -> None:
         first, second = (_uniform(warp, register, lanes) if register else 0 for register in descriptors)
-        if fragments.base_offset(first | second):
+        if fragments.base_offset(first) or fragments.base_offset(second):
             raise warp.unsupported("a descriptor's base offset must be 0: align the tile to its swizzle's period")
         warp.wgmmas.issue(form, (first, second, bool(_uniform(warp, keep, lanes))))
 
