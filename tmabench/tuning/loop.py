@@ -1,5 +1,6 @@
 """The search loop for one case: keeps builds ahead of the device, and stores each trial as it ends."""
 
+import functools
 import itertools
 import math
 from collections import deque
@@ -7,13 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tmabench.devices import Device, Trial
+from tmabench.devices.estimate import estimate_ms
 from tmabench.kernels import Config, Space, Variant
 from tmabench.results import Record
 from tmabench.tuning.budget import Budget
 from tmabench.tuning.journal import Journal
 from tmabench.tuning.progress import Progress
 from tmabench.tuning.search import Search
-from tmabench.tuning.spaces import starting_points
+from tmabench.tuning.starts import starting_points
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,14 @@ def search_case(tester: Tester, space: Space, strategy: Strategy, deadline: floa
     if tester.budget.spent and min(known.values(), default=math.inf) < math.inf:
         return "time"
     tester.progress.begin(space.case, f"resuming after {len(known)} trials" if known else "searching", wanted)
-    starts = starting_points(space, tester.journal, tester.device.identity, strategy.trials)
-    search = Search(space, strategy.sampler, strategy.seed, starts, known)
+    identity = tester.device.identity
+
+    @functools.cache
+    def estimate(config: Config) -> float:
+        return estimate_ms(Variant(space.case, config), identity.chip)
+
+    starts = starting_points(space, tester.journal, identity, estimate, strategy.trials)
+    search = Search(space, strategy.sampler, strategy.seed, starts, known, estimate)
     proposals = (Variant(space.case, config) for config in itertools.islice(iter(search.ask, None), wanted))
     for record in tester.attempt_all(proposals):
         search.tell(record.knobs, record.cost_ms)

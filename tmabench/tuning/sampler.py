@@ -1,8 +1,9 @@
 """Our Optuna sampler. It proposes whole, valid, untried configs, by a Gaussian process's expected improvement."""
 
 import itertools
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
+from tmabench.kernels import Config
 from tmabench.tuning.grid import ABSENT, Floats, Grid, Point, Points, SearchSpace
 from tmabench.tuning.process import Process, normal_scores
 
@@ -21,6 +23,8 @@ _MOST_FITTED = 128  # A fit's cost is cubic in its trials.
 _PARENTS = 6
 _MUTANTS = 400
 _STRANGERS = 200
+_MODEL_MARGIN = 1.12
+_UNGUIDED_EVERY = 6
 _MOST_CHECKS = 150  # Of validity, in each pass over candidates.
 
 
@@ -44,12 +48,15 @@ class ProcessSampler(BaseSampler):
     So candidates are made as points, mostly near the best trials, and only the most promising are checked.
     """
 
-    def __init__(self, space: SearchSpace, grid: Grid, seed: int) -> None:
-        self._space, self._grid = space, grid
+    def __init__(
+        self, space: SearchSpace, grid: Grid, seed: int, estimate: Callable[[Config], float] | None = None
+    ) -> None:
+        self._space, self._grid, self._estimate = space, grid, estimate
         self._rng = np.random.default_rng(random.Random(seed).getrandbits(64))
         self._samples = map(grid.point, space.samples(random.Random(seed)))
         self._pool: list[Point] = []  # Random valid points, which reach where changes to known ones don't.
-        self._valid: dict[Point, bool] = {}
+        self._estimates: dict[Point, float] = {}  # Of each point checked so far. Infinite for an invalid one.
+        self._cutoff = math.inf  # A candidate's estimate must be below it.
         self._distributions = distributions(grid)
         self._process: Process | None = None
         self._fitted = 0
@@ -90,9 +97,12 @@ class ProcessSampler(BaseSampler):
         process = self._fit(points, scores, [point for point in costs if point not in scored])
 
         parents = points[:_PARENTS]
+        # The model rules out what it rates well behind the measured leaders. It is sometimes wrong, so not always.
+        leaders = max(self._estimated(tuple(point)) for point in parents[:3].tolist())
+        self._cutoff = _MODEL_MARGIN * leaders if len(costs) % _UNGUIDED_EVERY else math.inf
         pool = np.array(self._pool)
         candidates = np.vstack([self._changes(parents[:3]), self._mutants(parents, points), self._strangers(), pool])
-        best = self._most_promising(process, candidates, costs) or self._most_promising(process, pool, costs)
+        best = self._most_promising(process, candidates, costs) or self._pool[-1:]
         # One step uphill from the most promising.
         best = self._most_promising(process, np.vstack([best, self._changes(np.array(best))]), costs) or best
         return best[0]
@@ -112,15 +122,19 @@ class ProcessSampler(BaseSampler):
     def _most_promising(self, process: Process, candidates: Points, tried: dict[Point, float | None]) -> list[Point]:
         """Up to three valid, untried candidates, best first."""
         distinct = dict.fromkeys(map(tuple, candidates.tolist()))
-        points = [point for point in distinct if point not in tried and self._valid.get(point, True)]
+        points = [point for point in distinct if point not in tried and self._estimates.get(point, 0) < self._cutoff]
+        if not points:
+            return []
         order = np.argsort(-process.expected_improvement(np.array(points)), kind="stable")
         ranked: Iterator[Point] = (points[index] for index in order[:_MOST_CHECKS])
-        return list(itertools.islice(filter(self._is_valid, ranked), 3))
+        return list(itertools.islice((point for point in ranked if self._estimated(point) < self._cutoff), 3))
 
-    def _is_valid(self, point: Point) -> bool:
-        if point not in self._valid:
-            self._valid[point] = self._grid.config(point) in self._space
-        return self._valid[point]
+    def _estimated(self, point: Point) -> float:
+        if point not in self._estimates:
+            config = self._grid.config(point)
+            valid = config in self._space
+            self._estimates[point] = math.inf if not valid else self._estimate(config) if self._estimate else 1.0
+        return self._estimates[point]
 
     def _changes(self, parents: Points) -> Points:
         """Every change to one knob of each."""

@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import optuna
@@ -32,6 +32,7 @@ class Search:
         seed: int = 0,
         starts: Iterable[Config] = (),
         known: Mapping[Config, float] | None = None,
+        estimate: Callable[[Config], float] | None = None,
     ) -> None:
         check_sampler(sampler)
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -42,7 +43,7 @@ class Search:
         self._samples = space.samples(random.Random(seed))
         self._attempts = 0 if sampler == "random" else _MOST_REFUSALS
         self._study = optuna.create_study(
-            sampler=ProcessSampler(space, self._grid, seed)
+            sampler=ProcessSampler(space, self._grid, seed, estimate)
             if sampler == "gp"
             else optuna.samplers.TPESampler(seed=seed % 2**32)
         )

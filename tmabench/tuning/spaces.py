@@ -1,17 +1,11 @@
-"""The space that a device searches for a case, and where in it the search starts."""
+"""The space that a device searches for a case."""
 
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from tmabench.devices import Identity
-from tmabench.kernels import Config, InputError, Space, Value
-from tmabench.tuning.journal import Journal
+from tmabench.kernels import InputError, Space, Value
 from tmabench.tuning.study import Entry, Study
 from tmabench.tuning.target import read_case, read_settings
-
-_NEAREST_WINNERS = 3
-_EARLIER_TRIALS = 3
 
 
 def check_study(study: Study) -> None:
@@ -49,40 +43,3 @@ def searched_space(entry: Entry, identity: Identity) -> tuple[Space, dict[str, V
     default = Space(entry.case, space.settings | firsts).default
     held = {name: default[name] for name in unranked if name in default}
     return Space(entry.case, space.settings | {name: (value,) for name, value in held.items()}), held
-
-
-def starting_points(space: Space, journal: Journal, identity: Identity, trials: int) -> list[Config]:
-    """Valid configs to try first. Trials from other cases and origins give starts, and nothing more."""
-    winners = (record.knobs for record in journal.nearest_winners(space.case, identity))
-    measured = [r for r in journal.records(space.case) if r.device == "gpu" and math.isfinite(r.cost_ms)]
-    earlier = (record.knobs for record in sorted(measured, key=lambda record: record.cost_ms))
-    suggested = space.starts or [space.default]
-    backend = suggested[0]["backend"]
-    own = [config for config in suggested if config["backend"] == backend][: max(4, trials // 5)]
-    starts = [
-        own[0],
-        *_fitted(space, winners, _NEAREST_WINNERS),
-        *own[1:4],
-        *_fitted(space, earlier, _EARLIER_TRIALS),
-        *_other_backends(space, backend),
-        *own[4:],
-    ]
-    return list(dict.fromkeys(starts))
-
-
-def _fitted(space: Space, configs: Iterable[Mapping[str, Value]], count: int) -> list[Config]:
-    """The first few that are distinct and valid, once moved into the space."""
-    fitted: list[Config] = []
-    for config in map(space.complete, itertools.islice(configs, 10 * count)):
-        if config not in fitted and config in space:
-            fitted.append(config)
-    return fitted[:count]
-
-
-def _other_backends(space: Space, default: Value) -> Iterator[Config]:
-    for name in space.backends.keys() - {default}:
-        suggested = next((config for config in space.starts if config["backend"] == name), None)
-        try:
-            yield suggested or Space(space.case, space.settings | {"backend": (name,)}).default
-        except InputError:
-            continue  # The settings leave this back end no valid config.
