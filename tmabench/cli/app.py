@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tmabench import __version__
-from tmabench.cli import bench, doctor, emit, selftest, space, sweep, tune, verify
+from tmabench.cli import bench, doctor, emit, replay, selftest, space, sweep, tune, verify
 from tmabench.cli.exits import Exit
 from tmabench.cli.output import say
 
@@ -19,6 +19,7 @@ app.command()(sweep.sweep)
 app.command()(space.space)
 app.command()(emit.emit)
 app.command()(verify.verify)
+app.command()(replay.replay)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 app.command()(selftest.selftest)

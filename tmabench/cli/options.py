@@ -30,6 +30,7 @@ Sets = Annotated[
 Time = Annotated[
     str | None, Option("--time", metavar="TIME", help="The most time for the whole run, as in 90s, 10m or 1h30m.")
 ]
+Sampler = Annotated[str, Option("--sampler", metavar="gp|tpe|random", help="How configs are proposed.")]
 Seed = Annotated[int, Option("--seed", metavar="S", help="Seeds the random choices.")]
 Device = Annotated[
     DeviceChoice,

@@ -17,6 +17,7 @@ def tune(
     trials: Annotated[int | None, typer.Option(min=1, metavar="N", help=_TRIALS_HELP)] = None,
     time: options.Time = None,
     seed: options.Seed = 0,
+    sampler: options.Sampler = "gp",
     device: options.Device = options.DeviceChoice.AUTO,
     results: options.Results = options.RESULTS,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cases and their cost, and run none.")] = False,
@@ -38,7 +39,7 @@ def tune(
     study = read_checked(target, sets, shapes)
     time_s = study.time_s if time is None else read_duration(time)
     budget = Budget(time_s)
-    strategy = Strategy(trials or study.trials or Strategy.trials, seed=seed)
+    strategy = Strategy(trials or study.trials or Strategy.trials, sampler, seed)
     if dry_run:
         raise typer.Exit(print_plan(study, strategy.trials, time_s, as_json))
     with Journal(results, study) as journal, opened(device) as running, Watch(len(study.entries)) as watch:

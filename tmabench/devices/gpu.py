@@ -32,6 +32,7 @@ class GpuDevice:
         self.identity = Identity("gpu", probe.name, probe.driver, PROTOCOL, probe.gpu.chip)
         self.effort = effort or Effort()
         self._best_ms: dict[Case, float] = {}
+        self._unloadable: dict[Case, WorkerFailed] = {}
         self.worker = Worker(probe.gpu, self.effort, runtime)
         self.worker.start()
         # The worker and the search each keep a core, and come first.
@@ -46,7 +47,7 @@ class GpuDevice:
         if not built.build:
             return built.trial
         try:
-            self.worker.call(_LOAD_S, Station.load, case, with_baseline=False)
+            self._load(case)
             trial = self.worker.call(self._deadline_s(case), Station.attempt, built, self._best_ms.get(case))
         except WorkerFailed as failure:
             return _failed(built, failure)
@@ -73,7 +74,7 @@ class GpuDevice:
         if not built.build:
             return built.trial
         try:
-            self.worker.call(_LOAD_S, Station.load, case, with_baseline=False)
+            self._load(case)
             return self.worker.call(self._deadline_s(case), Station.verify, built, replays)
         except WorkerFailed as failure:
             return _failed(built, failure)
@@ -87,15 +88,28 @@ class GpuDevice:
         self.pool.prepare(variants)
         return [self.pool.build(variant) for variant in variants]
 
+    def _load(self, case: Case) -> None:
+        """A case that doesn't fit in memory costs one worker, and not one a trial."""
+        if case not in self._unloadable:
+            try:
+                return self.worker.call(_LOAD_S, Station.load, case, with_baseline=False)
+            except WorkerFailed as failure:
+                self._unloadable[case] = failure
+        raise self._unloadable[case].with_traceback(None)
+
     def _compare(self, case: Case, builts: Sequence[Built]) -> list[Trial]:
-        """If a variant takes the worker down, the round starts again without it."""
+        """If a variant or the baseline takes the worker down, the round starts again without it."""
         trials = [built.trial for built in builts]
         places = [place for place, built in enumerate(builts) if built.build]
+        with_baseline = True
         while places:
             try:
-                self.worker.call(_LOAD_S, Station.load, case, with_baseline=True)
+                self.worker.call(_LOAD_S, Station.load, case, with_baseline)
                 timed = self.worker.call(self._deadline_s(case), Station.compare, [builts[place] for place in places])
             except WorkerFailed as failure:
+                if failure.note is None and with_baseline:
+                    with_baseline = False
+                    continue
                 for place in [places[failure.note]] if isinstance(failure.note, int) else places.copy():
                     trials[place] = _failed(builts[place], failure)
                     places.remove(place)
@@ -110,7 +124,7 @@ class GpuDevice:
 
 
 def _failed(built: Built, failure: WorkerFailed) -> Trial:
-    where = "" if isinstance(failure.note, int) else "with the case's tensors or its baseline: "
+    where = "" if isinstance(failure.note, int) else "in making the case's tensors: "
     return dataclasses.replace(built.trial, status=failure.status, reason=where + failure.reason)
 
 

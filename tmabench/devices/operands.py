@@ -39,7 +39,7 @@ class Operands:
     """
 
     def __init__(self, case: Case, data: Data, device: str, count: int = 1) -> None:
-        self._data = data
+        self._data, self._result = data, case.workload.result
         generator = torch.Generator(device).manual_seed(0)
         arenas = {
             spec.name: _Arena(spec, count, _OUTPUT_POISON if spec.name == OUTPUT else _INPUT_POISON, device)
@@ -69,7 +69,7 @@ class Operands:
 
     def check(self) -> str | None:
         """What is wrong, if anything, after a launch on every set. It leaves them all as new, the outputs poisoned."""
-        found = _comparable(self._output.values)
+        found = _comparable(self._result(self._output.values))
         right = self._is_right(found)
         # With the output itself poisoned again, any other byte that differs is in a guard band or a gap.
         self._output.bits.fill_(_repeated(_OUTPUT_POISON, self._output.bits.element_size()))

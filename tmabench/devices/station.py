@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import statistics
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -43,7 +44,7 @@ class _Entrant:
 
 
 class _Workspace:
-    """A case's buffers, references and baseline, kept from one trial to the next."""
+    """A case's buffers and references, kept from one trial to the next."""
 
     def __init__(self, case: Case, device: str, launches: int) -> None:
         from tmabench.devices.operands import Operands
@@ -70,7 +71,10 @@ class Station:
             self.runtime.release_memory()
             launches = sampling.launches_per_sample(case, self.gpu.chip, self.effort)
             self._space = _Workspace(case, self.runtime.device, launches)
-        if with_baseline and not self._space.baseline:
+        # Torch frees cuBLAS's workspace whenever any graph of the stream is reset, even if another still uses it.
+        # So a baseline's graph serves only the one round that follows.
+        self._space.baseline = None
+        if with_baseline:
             self._space.baseline = self._capture_baseline()
         self.runtime.synchronize()
 
@@ -169,7 +173,8 @@ class Station:
         launch = functools.partial(case.workload.baseline, case.problem)
         try:
             launch(self._loaded.timed.sets[0])  # The vendor's library picks its kernel and takes its workspace.
-        except RuntimeError:  # It has no kernel for this case.
+        except RuntimeError as error:
+            warnings.warn(f"{case.workload.baseline_name} can't run {case.name}: {error}", stacklevel=1)
             return None
         return self._capture(launch)
 

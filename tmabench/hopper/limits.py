@@ -13,6 +13,8 @@ SHARED_BYTES_PER_BLOCK = SHARED_BYTES_PER_SM - SHARED_BYTES_RESERVED
 TMA_UNIT_BYTES = 16  # Global addresses, strides and box rows all come in this unit.
 TMA_SHARED_ALIGNMENT = 128
 BOX_EXTENT = 256
+ELEMENT_STRIDE = 8
+IM2COL_BITS = {3: 16, 4: 8, 5: 5}  # By rank: of a corner, which is signed, and of an offset, which is not.
 
 
 class RuleError(ValueError):

@@ -13,6 +13,7 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "floor_div": operator.floordiv,
     "ceil_div": limits.ceil_div,
     "min": min,
+    "max": max,
 }
 
 
@@ -60,6 +61,10 @@ def ceil_div(value: Size, divisor: Size) -> Expression:
 
 def minimum(first: Size, second: Size) -> Expression:
     return Expression("min", (first, second))
+
+
+def maximum(first: Size, second: Size) -> Expression:
+    return Expression("max", (first, second))
 
 
 def evaluate(value: Size, tensors: Mapping[str, TensorLike], capacity: Capacity) -> int:

@@ -7,14 +7,12 @@ import math
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tmabench.hopper.limits import BOX_EXTENT, TMA_UNIT_BYTES, ceil_div, require, round_up
+from tmabench.hopper.limits import BOX_EXTENT, ELEMENT_STRIDE, IM2COL_BITS, TMA_UNIT_BYTES, ceil_div, require, round_up
 
 # Widths in bytes, 0 for none. A width's position is its value in the driver's enum.
 SWIZZLES = (0, 32, 64, 128)
 L2_PROMOTIONS = (0, 64, 128, 256)
 INTERLEAVES = (0, 16, 32)
-
-_CORNER_BITS = {3: 16, 4: 8, 5: 5}
 
 
 class Element(IntEnum):
@@ -102,7 +100,8 @@ class MapFormat:
             f"NaN fill needs a floating-point element, not {self.element.name}: fill with zero",
         )
         require(
-            len(self.element_strides) == self.rank and all(1 <= step <= 8 for step in self.element_strides),
+            len(self.element_strides) == self.rank
+            and all(1 <= step <= ELEMENT_STRIDE for step in self.element_strides),
             f"element strides are {self.element_strides}, and TMA needs {self.rank} of them, each from 1 to 8",
         )
 
@@ -122,7 +121,7 @@ class MapFormat:
             len(self.box) == 2 and 1 <= self.box[0] <= 256 and 1 <= self.box[1] <= 1024,
             f"the box is {self.box}, and im2col takes 1 to 256 channels by 1 to 1024 pixels",
         )
-        reach = 1 << (_CORNER_BITS[self.rank] - 1)
+        reach = 1 << (IM2COL_BITS[self.rank] - 1)
         require(
             all(-reach <= corner < reach for corner in corners.lower + corners.upper),
             f"the corners are {corners.lower} and {corners.upper}, and at rank {self.rank} "

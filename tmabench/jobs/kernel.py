@@ -45,7 +45,7 @@ def kernel(workload: str, **knobs_and_keys: Any) -> Callable[..., Tensor]:
             _launch(ready, tensors, place.index)
         else:
             _emulate(ready.build.kernel, tensors)
-        return tensors[OUTPUT]
+        return chosen.result(tensors[OUTPUT])
 
     return run
 

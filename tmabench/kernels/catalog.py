@@ -4,12 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from tmabench.kernels.case import Case
+from tmabench.kernels.conv import Conv
 from tmabench.kernels.copy import Copy
 from tmabench.kernels.gemm import Gemm
 from tmabench.kernels.keys import InputError, Keys, nearest
+from tmabench.kernels.stream import Stream
+from tmabench.kernels.transpose import Transpose
 from tmabench.kernels.workload import Workload
 
-WORKLOADS: dict[str, Workload[Any]] = {workload.name: workload for workload in (Gemm(), Copy())}
+WORKLOADS: dict[str, Workload[Any]] = {
+    workload.name: workload for workload in (Gemm(), Copy(), Stream(), Transpose(), Conv())
+}
 
 
 def workload_named(name: str) -> Workload[Any]:

@@ -47,19 +47,8 @@ def _ptx_kernel(problem: CopyProblem, config: CopyConfig) -> Kernel:
     slots = k.shared("ring", config.stages * tiling.slot_bytes, 1024)
     ring = Ring(k, config.stages, readers=1)
 
-    k.comment("Barriers.")
-    is_producer = k.warp_index().equals(0).named("is_producer")
-    with k.when(is_producer), k.one_lane():
-        k.prefetch_map(source)
-        k.prefetch_map(destination)
-        ring.initialise()
-    k.publish_barriers(to_cluster=False)
-
-    k.comment("Producer.")
-    with k.when(is_producer):
-        with k.one_lane():
-            boxes.produce(k, tiling, ring, slots, tiles, source)
-        k.exit()
+    with boxes.producer(k, k.warp_index().equals(0), ring, source, destination):
+        boxes.produce(k, tiling, ring, slots, tiles, source)
 
     k.comment("One thread stores each slot as it fills.")
     with k.one_lane():
@@ -140,7 +129,7 @@ class Copy(Workload[CopyProblem]):
         return super().knobs(problem, backend) | {"box": boxes.offered_boxes(problem.shape, problem.dtype)}
 
     def defaults(self, problem: CopyProblem, backend: Backend[CopyProblem, Any]) -> dict[str, Value]:
-        return super().defaults(problem, backend) | {"box": _box(problem, 512, 16384)}
+        return super().defaults(problem, backend) | {"box": boxes.box_of(problem.shape, problem.dtype, 512, 16384)}
 
     def tensors(self, problem: CopyProblem) -> tuple[TensorSpec, ...]:
         return tuple(TensorSpec(name, problem.dtype, problem.shape) for name in ("a", OUTPUT))
@@ -163,7 +152,7 @@ class Copy(Workload[CopyProblem]):
 
     def suggestions(self, problem: CopyProblem) -> Iterator[Mapping[str, Value]]:
         for row_bytes, tile_bytes, stages in ((512, 16384, 4), (2048, 8192, 6), (512, 32768, 3), (128, 8192, 8)):
-            yield {"box": _box(problem, row_bytes, tile_bytes), "stages": stages}
+            yield {"box": boxes.box_of(problem.shape, problem.dtype, row_bytes, tile_bytes), "stages": stages}
         yield {"backend": "triton"}
 
     def call(self, a: "Tensor", fill: str = "zero") -> tuple[CopyProblem, dict[str, "Tensor"]]:  # type: ignore[override]
@@ -171,9 +160,3 @@ class Copy(Workload[CopyProblem]):
         require(a.stride(-1) == 1, f"the tensor has strides {a.stride()}, and TMA needs the last axis contiguous")
         self.check_addressable(problem)
         return problem, {"a": a, OUTPUT: a.new_empty(a.shape)}
-
-
-def _box(problem: CopyProblem, row_bytes: int, tile_bytes: int) -> Value:
-    size = problem.dtype.size_bytes
-    width = min(row_bytes // size, max(32 // size, 1 << (problem.shape[-1] - 1).bit_length()))
-    return boxes.fitted_box(problem.shape, width, tile_bytes // size)

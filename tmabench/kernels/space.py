@@ -12,6 +12,7 @@ from tmabench.kernels.keys import InputError, nearest
 
 Knobs = dict[str, tuple[Value, ...]]
 
+_LISTED = 4000
 _DRAWS = 20_000  # Random configs to try before a large space counts as empty.
 
 
@@ -43,6 +44,11 @@ class Space:
     def size(self) -> int:
         """Combinations of values, valid or not."""
         return sum(math.prod(map(len, knobs.values())) for knobs in self.backends.values())
+
+    @property
+    def listed(self) -> bool:
+        """Whether it is small enough for a search to list."""
+        return self.size <= _LISTED
 
     def rejection(self, config: Config) -> str | None:
         return Variant(self.case, config).rejection

@@ -114,6 +114,10 @@ class Workload(ABC, Generic[P]):
     def reference(self, problem: P, inputs: Mapping[str, "Tensor"]) -> "Tensor":
         """The output, unrounded, on the inputs' device. On integers from -2 to 2, a kernel gives it exactly rounded."""
 
+    def result(self, output: "Tensor") -> "Tensor":
+        """What `reference` gives, from a kernel's output. Any axes ahead of the output's own are kept."""
+        return output
+
     def tolerance(self, problem: P) -> Tolerance:
         return Tolerance()
 

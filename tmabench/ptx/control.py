@@ -42,6 +42,15 @@ class Control(Code):
             index.increment(step)
             self.emit("bra.uni", top, when=index < stop)
 
+    @contextmanager
+    def lasting(self, cycles: IntLike) -> Iterator[None]:
+        """The body, and then a spin until the SM's clock has run that long since it began."""
+        began = Int.result(self, "mov.u32", "%clock", name="began")
+        yield
+        again = self.new_label("spin")
+        self.place(again)
+        self.emit("bra", again, when=Int.result(self, "mov.u32", "%clock", name="now") - began < cycles)
+
     def exit(self) -> None:
         self.emit("ret")
 
@@ -57,6 +66,10 @@ class Control(Code):
     def warp_index(self) -> Int:
         """By a shuffle, from which ptxas learns that the lanes agree."""
         return Int.result(self, "shfl.sync.idx.b32", self.thread_index() // WARP, 0, 31, "0xffffffff", name="warp")
+
+    def warp_sum(self, value: Int) -> Int:
+        """Over all 32 lanes, modulo 2^32."""
+        return Int.result(self, "redux.sync.add.u32", value, "0xffffffff")
 
     def block_index(self) -> Int:
         return Int.result(self, "mov.u32", "%ctaid.x", name="block")

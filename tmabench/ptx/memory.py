@@ -37,6 +37,12 @@ class Memory(Code):
         )
         return kind.result(self, f"ld.global.{kind.type}", f"[{pointer}]")
 
+    def store_global(self, pointer: GlobalPointer, value: Int | Float, when: Predicate | None = None) -> None:
+        require(
+            isinstance(pointer, GlobalPointer), f"a global store takes a global pointer, not {type(pointer).__name__}"
+        )
+        self.emit(f"st.global.{value.type}", f"[{pointer}]", value, when=when)
+
     def load_shared(
         self, results: Sequence[Int | Float], pointer: SharedPointer, when: Predicate | None = None
     ) -> None:

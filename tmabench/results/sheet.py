@@ -5,7 +5,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from tmabench.kernels import InputError
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
+_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 _END = "\ue000"
 
 
@@ -85,3 +86,28 @@ def _sheet(titles: list[str], rows: Iterator[tuple[int, list[str]]]) -> Sheet:
             raise InputError(f"line {number} has {len(cells)} cells, and the header has {len(keys)}")
         kept.append((number, {key: cell for key, cell in zip(keys, cells + [""] * len(keys), strict=False) if key}))
     return Sheet({key: title for key, title in zip(keys, titles, strict=True) if key}, kept)
+
+
+def read_numbers(path: Path, title: str, cells: Sequence[tuple[int, str]]) -> dict[int, float]:
+    """A column's numbers by line, less its empty cells. The column as a whole shows what its commas mean."""
+    texts = [text for _, text in cells]
+    grouped = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+    decimal_comma = any("," in text and not grouped.fullmatch(text) for text in texts)
+    decimal_point = any("." in text and not re.search(r"\.\d{3},", text) for text in texts)
+    numbers = {}
+    for line, text in cells:
+        if text.lower() in _MISSING:
+            continue
+        place = f"{path}, line {line}: {title}={text}"
+        if "," in text and not decimal_comma and not decimal_point:
+            raise InputError(
+                f"{place}: the comma may mark decimals or thousands; write it with a point or with neither"
+            )
+        plain = text.replace(",", "") if grouped.fullmatch(text) and not decimal_comma else text
+        if decimal_comma and not decimal_point:
+            plain = text.replace(".", "").replace(",", ".")
+        try:
+            numbers[line] = float(plain)
+        except ValueError:
+            raise InputError(f"{place} is not a number") from None
+    return numbers

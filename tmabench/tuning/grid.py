@@ -23,6 +23,10 @@ class SearchSpace(Protocol):
     @property
     def knobs(self) -> Mapping[str, tuple[Value, ...]]: ...
 
+    @property
+    def listed(self) -> bool:
+        """Whether all its samples together cost little."""
+
     def __contains__(self, config: Config) -> bool:
         """Whether it is valid, and so can be tried."""
 

@@ -14,7 +14,7 @@ from tmabench.results import Record
 from tmabench.tuning.budget import Budget
 from tmabench.tuning.journal import Journal
 from tmabench.tuning.progress import Progress
-from tmabench.tuning.search import Search
+from tmabench.tuning.search import Search, check_sampler
 from tmabench.tuning.starts import starting_points
 
 
@@ -55,6 +55,9 @@ class Strategy:
     trials: int = 100  # The most distinct configs for a case, stored ones included.
     sampler: str = "gp"
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_sampler(self.sampler)
 
 
 def search_case(tester: Tester, space: Space, strategy: Strategy, deadline: float) -> str:

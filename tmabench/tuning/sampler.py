@@ -23,6 +23,7 @@ _MOST_FITTED = 128  # A fit's cost is cubic in its trials.
 _PARENTS = 6
 _MUTANTS = 400
 _STRANGERS = 200
+_LISTED_STRANGERS = 600
 _MODEL_MARGIN = 1.12
 _UNGUIDED_EVERY = 6
 _MOST_CHECKS = 150  # Of validity, in each pass over candidates.
@@ -53,10 +54,14 @@ class ProcessSampler(BaseSampler):
     ) -> None:
         self._space, self._grid, self._estimate = space, grid, estimate
         self._rng = np.random.default_rng(random.Random(seed).getrandbits(64))
-        self._samples = map(grid.point, space.samples(random.Random(seed)))
+        self._samples: Iterator[Point] = map(grid.point, space.samples(random.Random(seed)))
         self._pool: list[Point] = []  # Random valid points, which reach where changes to known ones don't.
         self._estimates: dict[Point, float] = {}  # Of each point checked so far. Infinite for an invalid one.
         self._cutoff = math.inf  # A candidate's estimate must be below it.
+        self._listed = dict.fromkeys(self._samples) if space.listed else {}  # Every valid point, in random order.
+        if self._listed:
+            self._samples = iter(self._listed)
+        self._list = np.array(list(self._listed))
         self._distributions = distributions(grid)
         self._process: Process | None = None
         self._fitted = 0
@@ -123,6 +128,8 @@ class ProcessSampler(BaseSampler):
         """Up to three valid, untried candidates, best first."""
         distinct = dict.fromkeys(map(tuple, candidates.tolist()))
         points = [point for point in distinct if point not in tried and self._estimates.get(point, 0) < self._cutoff]
+        if self._listed:
+            points = [point for point in points if point in self._listed]
         if not points:
             return []
         order = np.argsort(-process.expected_improvement(np.array(points)), kind="stable")
@@ -157,7 +164,9 @@ class ProcessSampler(BaseSampler):
         return np.where(before == ABSENT, before, np.where(crossed, donors, after))
 
     def _strangers(self) -> Points:
-        """Valid points with half their knobs drawn afresh."""
+        """Valid points with half their knobs drawn afresh or, where there is a list, any from it."""
+        if self._listed:
+            return self._list[self._rng.integers(len(self._list), size=_LISTED_STRANGERS)]
         before = self._rng.choice(np.array(self._pool), _STRANGERS)
         kept = (before == ABSENT) | (self._rng.random(before.shape) < 0.5)
         return np.where(kept, before, self._rng.integers(self._grid.sizes, size=before.shape))

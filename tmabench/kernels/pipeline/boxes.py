@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 from tmabench.hopper import Chip, MapFormat, MapPlan, limits, sizes
 from tmabench.hopper.limits import ceil_div, require, round_up
-from tmabench.hopper.sizes import Expression
+from tmabench.hopper.sizes import Expression, Size
 from tmabench.kernels.config import Value, knob
 from tmabench.kernels.dtypes import DType
 from tmabench.kernels.pipeline import knobs
-from tmabench.kernels.pipeline.ring import Ring, Writer
+from tmabench.kernels.pipeline.ring import Ring, Slot, Writer
 from tmabench.kernels.workload import Demand
-from tmabench.ptx import Builder, Int, IntLike, MapParam, SharedPointer
+from tmabench.ptx import Builder, Int, IntLike, MapParam, Predicate, SharedPointer, TileLayout
 
 MODELLED = frozenset({"box", "swizzle", "stages", "blocks_per_sm"})
 
@@ -46,6 +48,13 @@ def fitted_box(shape: tuple[int, ...], width: int, values: int) -> Value:
     for size in reversed(shape[:-1]):
         extents.insert(0, max(1, min(values // math.prod(extents), limits.BOX_EXTENT, 1 << (size - 1).bit_length())))
     return "x".join(map(str, extents)) if len(shape) > 1 else extents[0]
+
+
+def box_of(shape: tuple[int, ...], dtype: DType, row_bytes: int, tile_bytes: int) -> Value:
+    """One of `offered_boxes`, with rows no wider than the tensor needs."""
+    size = dtype.size_bytes
+    width = min(row_bytes // size, max(32 // size, 1 << (shape[-1] - 1).bit_length()))
+    return fitted_box(shape, width, tile_bytes // size)
 
 
 def offered_boxes(shape: tuple[int, ...], dtype: DType) -> tuple[Value, ...]:
@@ -103,9 +112,28 @@ class Tiling:
     def slot_bytes(self) -> int:
         return self.panels * self.panel_stride_bytes
 
+    @property
+    def matrix_wavefronts(self) -> int:
+        """For 8 rows of 16 bytes. Rows a multiple of 128 bytes apart share their banks, unless swizzled."""
+        return 1 if self.format.swizzle_bytes else math.gcd(self.format.row_bytes // limits.TMA_UNIT_BYTES, 8)
+
+    def unit(self, start: SharedPointer, row: Int, unit: Int) -> SharedPointer:
+        """Where the `unit`th 16 bytes of a row are, in a tile of rank 2 at `start`."""
+        if swizzle := self.format.swizzle_bytes:
+            return TileLayout(self.tile[1], self.panels * swizzle, swizzle).unit(start, row, unit)
+        panel, within = divmod(unit, self.format.row_bytes // limits.TMA_UNIT_BYTES)
+        return start.at(panel, self.panel_stride_bytes).at(row, self.format.row_bytes).at(within, limits.TMA_UNIT_BYTES)
+
+    def panels_at(self, corner: tuple[Int, ...]) -> Iterator[tuple[int, tuple[IntLike, ...]]]:
+        """Each box of a tile: its offset in the slot, and its coordinates."""
+        inner, *outer = corner
+        for panel in range(self.panels):
+            yield panel * self.panel_stride_bytes, (inner + panel * self.format.box[0], *outer)
+
     def check(self, other_shared_bytes: int = 0) -> None:
         config = self.config
         require(len(self.tile) == self.rank, f"box={config.box} needs an extent for each of the {self.rank} axes")
+        require(min(self.tile) > 0, f"box={config.box} holds nothing: each extent must be at least 1")
         require(
             self.tile[0] % self.format.box[0] == 0,
             "a tile is a whole number of boxes, each one swizzle wide (with none, up to 256 values): "
@@ -157,10 +185,12 @@ def small_shape(config: Mapping[str, Value], dtype: DType) -> tuple[int, ...]:
 class TileWalk:
     """Blocks take tiles in turn, in memory order, so that those in flight are neighbours in DRAM."""
 
-    def __init__(self, k: Builder, tiling: Tiling, tensor: str) -> None:
+    def __init__(self, k: Builder, tiling: Tiling, tensor: str, at_least: Size = 0) -> None:
+        """To make up `at_least` tiles, the walk runs on past the end of the outermost axis."""
         self._k, self._tiling = k, tiling
         counts = tiling.counts(tensor)
         total = math.prod(counts[1:], start=counts[0])
+        total = sizes.maximum(total, at_least) if at_least else total
         self.blocks = sizes.minimum(total, sizes.SMS * tiling.config.blocks_per_sm)
         self._counts = [k.integer(f"tiles_along_{axis}", count) for axis, count in enumerate(counts[:-1])]
         self.count = k.integer("tiles", total)
@@ -177,22 +207,71 @@ class TileWalk:
         return tuple(place * extent for place, extent in zip([*places, index], self._tiling.tile, strict=True))
 
     def panels(self, index: Int) -> Iterator[tuple[int, tuple[IntLike, ...]]]:
-        """Each box of a tile: its offset in the slot, and its coordinates."""
-        inner, *outer = self.corner(index)
-        for panel in range(self._tiling.panels):
-            yield panel * self._tiling.panel_stride_bytes, (inner + panel * self._tiling.format.box[0], *outer)
+        return self._tiling.panels_at(self.corner(index))
 
 
-def produce(k: Builder, tiling: Tiling, ring: Ring, slots: SharedPointer, tiles: TileWalk, source: MapParam) -> None:
+class BandWalk(TileWalk):
+    """Over a matrix: down a band `height` tiles high, then across it."""
+
+    def __init__(self, k: Builder, tiling: Tiling, tensor: str, height: int) -> None:
+        super().__init__(k, tiling, tensor)
+        self._height = height
+        self._down = k.integer("tiles_down", tiling.counts(tensor)[1])
+
+    def corner(self, index: Int) -> tuple[Int, ...]:
+        if self._height == 1:
+            return super().corner(index)
+        band, index = divmod(index, self._counts[0] * self._height)
+        top = band * self._height
+        column, row = divmod(index, (self._down - top).minimum(self._height))
+        return column * self._tiling.tile[0], (top + row) * self._tiling.tile[1]
+
+
+class Companion(Protocol):
+    """A second operand, of which each stage also holds `stage_bytes`."""
+
+    stage_bytes: int
+
+    def load(self, index: Int, slot: Slot) -> None: ...
+
+
+@contextmanager
+def producer(k: Builder, is_producer: Predicate, ring: Ring, *maps: MapParam) -> Iterator[None]:
+    """Sets the ring up. One lane of the producer's warp then runs the body, and only the other warps go on."""
+    k.comment("Barriers.")
+    with k.when(is_producer.named("is_producer")), k.one_lane():
+        for map in maps:
+            k.prefetch_map(map)
+        ring.initialise()
+    k.publish_barriers(to_cluster=False)
+
+    k.comment("Producer.")
+    with k.when(is_producer):
+        with k.one_lane():
+            yield
+        k.exit()
+
+
+def produce(
+    k: Builder,
+    tiling: Tiling,
+    ring: Ring,
+    slots: SharedPointer,
+    tiles: TileWalk,
+    source: MapParam,
+    companion: Companion | None = None,
+) -> None:
     """One thread keeps the ring full."""
     config = tiling.config
     writer = Writer(ring)
     for index in tiles.indices():
         panels = list(tiles.panels(index))  # Its divisions come before the wait, not between it and the load.
-        slot = writer.acquire(tiling.tile_bytes)
+        slot = writer.acquire(tiling.tile_bytes + (companion.stage_bytes if companion else 0))
         start = slots.at(slot.index, tiling.slot_bytes)
         for offset, coordinates in panels:
             k.tma_load(start.at(offset), source, coordinates, slot.full, hint=config.hint_a)
+        if companion:
+            companion.load(index, slot)
         if config.prefetch:
             ahead = index + tiles.stride * config.prefetch
             with k.when(ahead < tiles.count):

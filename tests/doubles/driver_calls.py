@@ -1,0 +1,24 @@
+"""Uses of `tmabench.driver` for a child process that has the double: the tests' own never loads a `libcuda`."""
+
+from tests.doubles import libcuda
+from tmabench.driver import Module, maps, use_gpu
+
+
+def launch(made, launch, times=1):
+    """The capacity, and each (kernel, launch) as the driver understood it. Nothing is run."""
+    use_gpu(0)
+    nodes = libcuda.current.capture = []
+    with Module(made.kernel, made.binary.cubin) as module:
+        encoded = module.encode(launch)
+        for _ in range(times):
+            encoded(libcuda.STREAM)
+    return module.capacity, [(node.kernel, node.launch) for node in nodes]
+
+
+def encode_at(tensor_map, address):
+    use_gpu(0)
+    maps.encode_map(tensor_map, address)
+
+
+def modules_loaded():
+    return len(libcuda.current.functions)

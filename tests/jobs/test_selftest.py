@@ -1,0 +1,95 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.doubles.script import ptx_key
+from tmabench.jobs.selftest import STAGES, Scope, probes, selftest
+from tmabench.kernels import Space, Variant, make_case
+
+COPY = make_case("copy", {"shape": "40x136"})
+COPY_BYTES = 1 << 16
+HEALTHY_COPY_MS = 2 * COPY_BYTES / 3e9  # At 3 TB/s.
+
+
+def small(*cases, **fields):
+    return Scope(cases, **({"samples": 0, "replays": 2, "trials": 2, "copy_bytes": COPY_BYTES} | fields))
+
+
+def statuses(record):
+    return {finding.name: finding.status for finding in record.findings}
+
+
+def command(*arguments):
+    line = [sys.executable, "-c", "from tmabench.cli import main; main()", "selftest", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, check=False)
+
+
+def test_every_stage_passes_on_a_healthy_machine(double, tmp_path):
+    double.set(baseline_ms=HEALTHY_COPY_MS)
+    written = []
+
+    def report(finding):
+        summary = json.loads((tmp_path / "summary.json").read_text())
+        written.append((summary["checks"][-1]["name"] == finding.name, summary["finished"], summary["passed"]))
+
+    record = selftest(tmp_path, scope=small(COPY, samples=1), report=report)
+    assert [(each.name, each.detail) for each in record.findings if each.status != "passed"] == []
+    assert list(dict.fromkeys(finding.stage for finding in record.findings)) == list(STAGES)
+    assert any("backend=triton" in name for name in statuses(record))
+    assert set(written) == {(True, False, False)}
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["format"], summary["gpu"], summary["qualified"]) == (1, "test double", True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["summary.json"]
+
+
+def test_a_failure_hides_nothing_else_and_leaves_its_evidence(double, tmp_path):
+    wrong, faulty = probes.PROBES[:2]
+    double.set(faults={ptx_key(wrong.kernel().ptx): "skip", ptx_key(faulty.kernel().ptx): "sticky"})
+    double.set(baseline_ms=HEALTHY_COPY_MS / 2)  # Faster than the DRAM.
+    double.fail(Variant(COPY, Space(COPY).default), "skip")
+    record = selftest(tmp_path, ["timer", "probes", "workloads"], small(COPY))
+
+    failed = [finding for finding in record.findings if finding.status == "failed"]
+    assert [finding.stage for finding in failed] == ["probes", "probes", "workloads", "timer"]
+    assert [statuses(record)[probe.name] for probe in probes.PROBES[2:]] == ["passed"] * len(probes.PROBES[2:])
+    assert "bytes of out differ, from byte 0" in failed[0].detail
+    assert not record.passed
+    with zipfile.ZipFile(tmp_path / "failures.zip") as archive:
+        read = lambda name: archive.read(f"{failed[0].evidence}/{name}")  # noqa: E731
+        assert read("kernel.ptx").decode() == wrong.kernel().ptx
+        assert json.loads(read("launch.json"))["threads"] == 32
+        assert read("out.gpu") == wrong.buffers["out"].content
+        source = wrong.buffers["a"].content  # The box starts at byte 48 of row 11, and 3 of its rows are past the end.
+        assert read("out.emulator") == b"".join(source[256 * row + 48 :][:48] for row in range(11, 24)) + bytes(3 * 48)
+
+
+def test_checks_that_time_left_out_are_not_a_pass(double, tmp_path):
+    record = selftest(tmp_path, ["driver"], small(time_s=0.0))
+    assert set(statuses(record).values()) == {"not-run"}
+    assert not record.passed
+
+
+def test_the_command_runs_one_stage_which_qualifies_nothing(double, tmp_path):
+    done = command("--out", tmp_path, "--stage", "driver", "--json")
+    summary = json.loads(done.stdout)
+    assert (done.returncode, summary["stages"], summary["passed"], summary["qualified"]) == (0, ["driver"], True, False)
+    assert "passed  driver: the GPU's properties" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "status", "words"),
+    [
+        ({}, ["--stage", "probs"], 2, "did you mean probes"),
+        ({}, ["--out", "/dev/null/results"], 2, "can't be written"),
+        ({"init_error": 100}, [], 3, "sees no GPU"),
+        ({}, ["--stage", "timer"], 4, "failed  timer"),
+    ],
+)
+def test_the_commands_exit_statuses(double, tmp_path, script, arguments, status, words):
+    double.set(**script)
+    done = command("--out", tmp_path, *arguments)
+    assert done.returncode == status
+    assert words in done.stderr and "Traceback" not in done.stderr
