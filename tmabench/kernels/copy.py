@@ -10,8 +10,8 @@ from tmabench.hopper.limits import SHARED_BYTES_PER_BLOCK, WARP, require
 from tmabench.kernels.config import Config, Value, describe, knob
 from tmabench.kernels.dtypes import DType
 from tmabench.kernels.keys import InputError, Keys
-from tmabench.kernels.pipeline import boxes, knobs
-from tmabench.kernels.pipeline.boxes import BoxConfig, TileWalk, Tiling
+from tmabench.kernels.pipeline import boxes
+from tmabench.kernels.pipeline.boxes import BoxConfig, StoringConfig, TileWalk, Tiling
 from tmabench.kernels.pipeline.ring import Reader, Ring
 from tmabench.kernels.workload import OUTPUT, Backend, Demand, TensorSpec, Workload
 from tmabench.ptx import Builder
@@ -33,13 +33,7 @@ class CopyProblem:
         return Tiling(config, len(self.shape), self.dtype, nan_fill=self.fill == "nan")
 
 
-@dataclass(frozen=True)
-class CopyConfig(BoxConfig):
-    # How L2 should treat the output's lines.
-    hint_out: str = knobs.hint_knob()
-
-
-def _ptx_kernel(problem: CopyProblem, config: CopyConfig) -> Kernel:
+def _ptx_kernel(problem: CopyProblem, config: StoringConfig) -> Kernel:
     tiling = problem.tiling(config)
     k = Builder("copy", f"copy {problem.dtype} {describe(config)}")
     source, destination = k.tensor_map("a", tiling.map_over("a")), k.tensor_map(OUTPUT, tiling.map_over(OUTPUT))
@@ -62,7 +56,7 @@ def _ptx_kernel(problem: CopyProblem, config: CopyConfig) -> Kernel:
             k.wait_stores(pending=0)  # The slot is free once the store has read it, long before the data lands.
             reader.advance()
             reader.release_previous()
-    return k.finish(2 * WARP, tiles.blocks)
+    return boxes.finish(k, config, 2 * WARP, tiles)
 
 
 @dataclass(frozen=True)
@@ -106,7 +100,7 @@ class Copy(Workload[CopyProblem]):
     problem_class = CopyProblem
     baseline_name = "Tensor.copy_"
     backends = (
-        Backend("ptx", CopyConfig, lambda problem, config: problem.tiling(config).check(), _ptx_kernel),
+        Backend("ptx", StoringConfig, lambda problem, config: problem.tiling(config).check(), _ptx_kernel),
         Backend("triton", TritonConfig, _triton_rules, _triton_program),
     )
     modelled = boxes.MODELLED
@@ -147,7 +141,7 @@ class Copy(Workload[CopyProblem]):
         return Work(2 * math.prod(problem.shape) * problem.dtype.size_bytes)
 
     def demand(self, problem: CopyProblem, config: Config, chip: Chip) -> Demand:
-        typed = CopyConfig(**{name: value for name, value in config.items() if name != "backend"})  # type: ignore[arg-type]
+        typed = StoringConfig(**{name: value for name, value in config.items() if name != "backend"})  # type: ignore[arg-type]
         return problem.tiling(typed).demand(problem.shape, chip, passes=2)
 
     def suggestions(self, problem: CopyProblem) -> Iterator[Mapping[str, Value]]:

@@ -16,7 +16,7 @@ from tmabench.kernels.config import Config, Value, describe, knob
 from tmabench.kernels.dtypes import DType
 from tmabench.kernels.keys import InputError, Keys
 from tmabench.kernels.pipeline import boxes, knobs
-from tmabench.kernels.pipeline.boxes import BandWalk, BoxConfig, Tiling
+from tmabench.kernels.pipeline.boxes import BandWalk, StoringConfig, Tiling
 from tmabench.kernels.pipeline.ring import Reader, Ring
 from tmabench.kernels.workload import OUTPUT, Backend, Demand, TensorSpec, Workload
 from tmabench.ptx import Builder, Int, SharedPointer
@@ -38,11 +38,9 @@ class TransposeProblem:
 
 
 @dataclass(frozen=True)
-class TransposeConfig(BoxConfig):
+class TransposeConfig(StoringConfig):
     # The width of a box, in and out. With none, the 8 rows of an ldmatrix or stmatrix crowd into the same banks.
     swizzle: Value = knobs.swizzle_knob(default=128)
-    # How L2 should treat the output's lines.
-    hint_out: str = knobs.hint_knob()
     # Tiles are taken in bands this many high. A higher band writes longer runs of DRAM, and reads shorter ones.
     raster: int = knob(1, 2, 4, 8, 16, 32, default=1)
 
@@ -144,7 +142,7 @@ def _ptx_kernel(problem: TransposeProblem, config: TransposeConfig) -> Kernel:
             k.commit_stores()
         turn.assign((turn + 1) % _BUFFERS)
     k.wait_stores(pending=0)  # Shared memory must outlive the stores that read it.
-    return k.finish((strips.warps + 1) * WARP, tiles.blocks)
+    return boxes.finish(k, config, (strips.warps + 1) * WARP, tiles)
 
 
 class Transpose(Workload[TransposeProblem]):

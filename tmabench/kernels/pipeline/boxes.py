@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
-from tmabench.hopper import Chip, MapFormat, MapPlan, limits, sizes
+from tmabench.hopper import Chip, Kernel, MapFormat, MapPlan, limits, sizes
 from tmabench.hopper.limits import ceil_div, require, round_up
 from tmabench.hopper.sizes import Expression, Size
 from tmabench.kernels.config import Value, knob
@@ -36,6 +36,25 @@ class BoxConfig:
     hint_a: str = knobs.hint_knob()
     # The unit in which L2 is filled from DRAM.
     l2_promotion: Value = knobs.promotion_knob()
+
+    @property
+    def run(self) -> int:
+        """The consecutive tiles that a block takes before it exits, or 0 if blocks stay until no tile is left."""
+        return 0
+
+
+@dataclass(frozen=True)
+class StoringConfig(BoxConfig):
+    """Of a pipeline that writes each tile out again."""
+
+    # How L2 should treat the output's lines.
+    hint_out: str = knobs.hint_knob()
+    # With a number, blocks are short-lived, and the chip hands the next run of tiles to whichever SM is free.
+    tiles_per_block: Value = knob(1, 2, 4, 8, 16, 32, "persistent", default="persistent")
+
+    @property
+    def run(self) -> int:
+        return knobs.or_zero(self.tiles_per_block)
 
 
 def extents_of(box: Value) -> tuple[int, ...]:
@@ -142,6 +161,10 @@ class Tiling:
         require(
             self.panels <= 64, "a stage would take more than 64 TMA instructions: use a wider swizzle or narrower box"
         )
+        require(
+            not config.run or config.prefetch < config.run,
+            "a block prefetches only its own tiles: use a prefetch below tiles_per_block",
+        )
         block = config.stages * self.slot_bytes + Ring.barrier_bytes(config.stages) + other_shared_bytes
         require(
             config.blocks_per_sm * round_up(block + limits.SHARED_BYTES_RESERVED, 128) <= limits.SHARED_BYTES_PER_SM,
@@ -159,12 +182,13 @@ class Tiling:
     def demand(self, shape: tuple[int, ...], chip: Chip, passes: int) -> Demand:
         """`passes` is 1 if the tensor is only read, and 2 if it is written too."""
         tiles = math.prod(map(ceil_div, shape[::-1], self.tile))
+        stages = min(self.config.stages, self.config.run or self.config.stages)
         moved = passes * math.prod(shape) * self.dtype.size_bytes
         return Demand(
             blocks=min(tiles, chip.sms),
             tiles=ceil_div(tiles, chip.sms),
             steps=1,
-            stages=self.config.stages * self.config.blocks_per_sm,
+            stages=max(2, stages * self.config.blocks_per_sm),
             stage_bytes=self.tile_bytes,
             stage_boxes=passes * self.panels,
             row_bytes=self.format.row_bytes,
@@ -191,10 +215,16 @@ class TileWalk:
         counts = tiling.counts(tensor)
         total = math.prod(counts[1:], start=counts[0])
         total = sizes.maximum(total, at_least) if at_least else total
-        self.blocks = sizes.minimum(total, sizes.SMS * tiling.config.blocks_per_sm)
         self._counts = [k.integer(f"tiles_along_{axis}", count) for axis, count in enumerate(counts[:-1])]
         self.count = k.integer("tiles", total)
-        self.first, self.stride = k.block_index(), k.block_count()
+        self.stride: IntLike
+        if run := tiling.config.run:
+            self.blocks = sizes.ceil_div(total, run)
+            self.first, self.stride = k.block_index() * run, 1
+            self.count = self.count.minimum(self.first + run).named("end_of_run")
+        else:
+            self.blocks = sizes.minimum(total, sizes.SMS * tiling.config.blocks_per_sm)
+            self.first, self.stride = k.block_index(), k.block_count()
 
     def indices(self) -> Iterator[Int]:
         return self._k.range("tile", self.first, self.count, self.stride)
@@ -225,6 +255,13 @@ class BandWalk(TileWalk):
         top = band * self._height
         column, row = divmod(index, (self._down - top).minimum(self._height))
         return column * self._tiling.tile[0], (top + row) * self._tiling.tile[1]
+
+
+def finish(k: Builder, config: BoxConfig, threads: int, tiles: TileWalk) -> Kernel:
+    """Short-lived blocks ask for enough shared memory that an SM holds no more than `blocks_per_sm` of them."""
+    share = limits.SHARED_BYTES_PER_SM // (config.blocks_per_sm + 1) - limits.SHARED_BYTES_RESERVED
+    kernel = k.finish(threads, tiles.blocks)
+    return replace(kernel, shared_bytes=max(kernel.shared_bytes, share + 1)) if config.run else kernel
 
 
 class Companion(Protocol):
