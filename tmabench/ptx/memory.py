@@ -49,6 +49,10 @@ class Memory(Code):
         require_shared(pointer, 4 * len(results), "the source of a load")
         self.emit(f"ld.shared{_vector(results)}", list(results), pointer, when=when)
 
+    def store_shared(self, pointer: SharedPointer, values: Sequence[Int | Float]) -> None:
+        require_shared(pointer, 4 * len(values), "the destination of a store")
+        self.emit(f"st.shared{_vector(values)}", pointer, list(values))
+
     def peer(self, pointer: SharedPointer, rank: IntLike) -> PeerPointer:
         """The same place in the block of that rank."""
         require_shared(pointer, 1, "an address to find in a peer")
