@@ -5,9 +5,9 @@ from typing import Literal
 from tmabench.devices.gpu import GpuDevice
 from tmabench.devices.model import ModelDevice
 from tmabench.devices.offline import check_in_emulator
-from tmabench.devices.probe import GpuProbe, probe_gpu
+from tmabench.devices.probe import GpuProbe, choose_gpu, probe_gpu, probe_gpus
 from tmabench.devices.sampling import Effort
-from tmabench.devices.trial import Conditions, Device, DeviceError, Identity, Resources, Status, Trial
+from tmabench.devices.trial import Conditions, Device, DeviceError, Identity, Resources, Spent, Status, Trial
 
 __all__ = [
     "Conditions",
@@ -19,19 +19,22 @@ __all__ = [
     "Identity",
     "ModelDevice",
     "Resources",
+    "Spent",
     "Status",
     "Trial",
     "check_in_emulator",
+    "choose_gpu",
     "open_device",
     "probe_gpu",
+    "probe_gpus",
 ]
 
 
-def open_device(choice: Literal["auto", "gpu", "model"]) -> Device:
+def open_device(choice: Literal["auto", "gpu", "model"], ordinal: int | None = None) -> Device:
     """`auto` is the model only where no Hopper GPU is present. A broken driver raises `DeviceError`."""
     if choice == "model":
         return ModelDevice()
-    probe = probe_gpu()
-    if choice == "auto" and not probe.gpu and not probe.broken:
+    probe = probe_gpu(ordinal)
+    if choice == "auto" and ordinal is None and not probe.gpu and not probe.broken:
         return ModelDevice()
     return GpuDevice(probe)

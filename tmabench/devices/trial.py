@@ -1,7 +1,7 @@
 """A trial is what a device found out about one variant."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from typing import Literal, Protocol
 
 from tmabench.hopper import Chip
@@ -37,6 +37,22 @@ class Conditions:
 
 
 @dataclass(frozen=True)
+class Spent:
+    """Where a device's wall time went. Work done ahead, in the background, costs none."""
+
+    building_s: float = 0.0
+    checking_s: float = 0.0
+    timing_s: float = 0.0
+    waiting_s: float = 0.0  # For a new worker, a case's tensors, or a hung kernel's deadline.
+
+    def __add__(self, other: "Spent") -> "Spent":
+        return Spent(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    def __truediv__(self, parts: int) -> "Spent":
+        return Spent(*(seconds / parts for seconds in astuple(self)))
+
+
+@dataclass(frozen=True)
 class Trial:
     """A figure that wasn't obtained is None. An estimate never becomes a `time_ms`."""
 
@@ -52,6 +68,10 @@ class Trial:
     bank_conflicts: int | None = None  # Counted by the emulator, on the variant's small case.
     resources: Resources | None = None
     conditions: Conditions | None = None
+    hazard_checked: bool = False  # The emulator ran it, and found no hazard.
+    warnings: tuple[str, ...] = ()  # What a user should know of a variant that still counts.
+    disturbed: str | None = None  # Why its time may be too long: the GPU was shared, or throttled.
+    spent: Spent = field(default=Spent(), compare=False)  # A round's time is shared equally among its trials.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """A case is a workload and its problem. A variant is a case and a config."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,21 +16,12 @@ class Case:
 
     @property
     def values(self) -> dict[str, Value]:
-        """Every key of the problem, as JSON holds it."""
-        return {field.name: _plain(getattr(self.problem, field.name)) for field in dataclasses.fields(self.problem)}
+        return self.workload.values(self.problem)
 
     @property
     def name(self) -> str:
-        """What a user would type, and the case's identity in the store.
-
-        It leaves out keys at their defaults, `dtype` aside, so a case keeps its name when a workload gains a key.
-        """
-        shown = [
-            field.name
-            for field in dataclasses.fields(self.problem)
-            if field.name == "dtype" or getattr(self.problem, field.name) != field.default
-        ]
-        values = self.values
+        """What a user would type, and the case's identity in the store."""
+        values, shown = self.values, self.workload.naming_keys(self.problem)
         return " ".join([self.workload.name, *(f"{key}={spell(values[key])}" for key in shown)])
 
     @property
@@ -88,9 +78,3 @@ class Variant:
     def small_case(self) -> Case:
         """The case on which the emulator checks this variant's own build."""
         return Case(self.case.workload, self.case.workload.small(self.case.problem, self.config))
-
-
-def _plain(value: Any) -> Value:
-    if isinstance(value, tuple):
-        return "x".join(map(str, value))
-    return value if isinstance(value, int) else str(value)

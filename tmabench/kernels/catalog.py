@@ -1,6 +1,7 @@
 """The workloads by name."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tmabench.kernels.case import Case
@@ -17,13 +18,14 @@ WORKLOADS: dict[str, Workload[Any]] = {
 }
 
 
-def workload_named(name: str) -> Workload[Any]:
+def workload_named(name: str, folder: Path | None = None) -> Workload[Any]:
+    """One of ours, or a user's `file.py:name`. A relative path starts from `folder`, if one is given."""
     if name.lower() not in WORKLOADS:
         raise InputError(f"there is no workload {name}; {nearest(name, WORKLOADS)}")
     return WORKLOADS[name.lower()]
 
 
-def make_case(name: str, values: Mapping[str, object]) -> Case:
+def make_case(name: str, values: Mapping[str, object], folder: Path | None = None) -> Case:
     """Raises `InputError`. A case that TMA can't address is still made: see `Case.unaddressable`."""
-    workload = workload_named(name)
+    workload = workload_named(name, folder)
     return Case(workload, workload.problem(Keys(workload.name, values, workload.keys)))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -97,6 +97,9 @@ class Workload(ABC, Generic[P]):
     backends: tuple[Backend[P, Any], ...]  # The first is the default.
     modelled: frozenset[str]  # The knobs that `demand` depends on.
     examples: tuple[Mapping[str, Value], ...] = ()  # Large, ragged problems that between them use every key.
+    # A user's workload has no model and no export, and its `work` is only a guess at a roofline.
+    built_in = True
+    file: Path | None = None  # Where a user's workload was found.
 
     @abstractmethod
     def problem(self, keys: Keys) -> P:
@@ -152,6 +155,26 @@ class Workload(ABC, Generic[P]):
     def defaults(self, problem: P, backend: Backend[P, Any]) -> dict[str, Value]:
         return dataclasses.asdict(backend.config_class())
 
+    def listed_configs(self, problem: P) -> Sequence[Config] | None:
+        """Every valid config, for a workload whose space is a list rather than the product of its knobs."""
+        return None
+
+    def describe(self, problem: P, config: Config) -> str:
+        """A config as its user would write it."""
+        return str(config)
+
+    def baseline_of(self, problem: P) -> str:
+        return self.baseline_name
+
+    def values(self, problem: P) -> dict[str, Value]:
+        """Every key of the problem, as JSON holds it."""
+        return {key: _plain(getattr(problem, key)) for key in self.keys}
+
+    def naming_keys(self, problem: P) -> list[str]:
+        """Those not at their defaults, and `dtype`: a case keeps its name when a workload gains a key."""
+        fields = dataclasses.fields(self.problem_class)  # type: ignore[arg-type]
+        return [each.name for each in fields if each.name == "dtype" or getattr(problem, each.name) != each.default]
+
     @property
     def keys(self) -> tuple[str, ...]:
         return tuple(field.name for field in dataclasses.fields(self.problem_class))  # type: ignore[arg-type]
@@ -162,8 +185,15 @@ class Workload(ABC, Generic[P]):
         return _generator_hash()
 
 
+def _plain(value: Any) -> Value:
+    if isinstance(value, tuple):
+        return "x".join(map(str, value))
+    return value if isinstance(value, int) else str(value)
+
+
 @functools.cache
 def _generator_hash() -> str:
     package = Path(__file__).parents[1]
     files = sorted(file for folder in ("hopper", "ptx", "kernels") for file in (package / folder).rglob("*.py"))
+    files = [file for file in files if file.parent.name != "custom"]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
