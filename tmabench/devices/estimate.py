@@ -1,13 +1,11 @@
-"""The model: a time for a variant, from what it asks of the chip. Its figures are estimates, never measurements."""
+"""A variant's time by the model. It is an estimate, never a measurement."""
 
 from tmabench.hopper import Chip
 from tmabench.kernels import Variant
+from tmabench.kernels.model import estimate_s
 
-PROTOCOL = "model-1"
+PROTOCOL = "model-1"  # Change it with the model's form or its rates.
 
 
 def estimate_ms(variant: Variant, chip: Chip) -> float:
-    demand = variant.case.workload.demand(variant.case.problem, variant.config, chip)
-    step = max(demand.step_clocks, demand.stage_bytes / 60, 1500 / (demand.stages - 1))
-    sm_s = (demand.tiles * (demand.steps * step + demand.tile_clocks) + demand.tail_clocks) / 1.6e9
-    return 1e3 * (3e-6 + max(sm_s, demand.dram_bytes / (0.9 * chip.dram_bytes_per_s)))
+    return 1e3 * estimate_s(variant.case.workload.demand(variant.case.problem, variant.config, chip), chip)

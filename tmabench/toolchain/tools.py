@@ -18,10 +18,12 @@ class Versions:
 
 @functools.cache
 def tool_path(name: str) -> str:
+    """Triton carries two releases of ptxas. Only the one that it picks for Hopper is sure to take its PTX."""
     try:
         from triton import knobs
+        from triton.backends.nvidia.compiler import get_ptxas
 
-        return str(getattr(knobs.nvidia, name).path)
+        return str((get_ptxas(90) if name == "ptxas" else getattr(knobs.nvidia, name)).path)
     except (ImportError, RuntimeError) as error:
         raise ToolchainError(
             f"{name} comes with Triton, which needs Linux: pip install 'triton>=3.6' ({error})"

@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from tmabench.hopper.limits import BLOCKS_PER_CLUSTER, SHARED_BYTES_PER_BLOCK, WARP, ceil_div, require, round_up
+from tmabench.hopper.limits import (
+    BLOCKS_PER_CLUSTER,
+    REGISTERS_PER_SM,
+    SHARED_BYTES_PER_BLOCK,
+    SHARED_BYTES_PER_SM,
+    SHARED_BYTES_RESERVED,
+    WARP,
+    ceil_div,
+    require,
+    round_up,
+)
 from tmabench.kernels.config import Value, knob
 from tmabench.kernels.dtypes import DType
 from tmabench.kernels.pipeline import knobs
@@ -13,6 +23,8 @@ from tmabench.ptx import BARRIER_BYTES, WGMMA_K_BYTES, WGMMA_M, HalfType, InputT
 WARP_ROWS = 16  # Of a wgmma's 64.
 ROUND_COLUMNS = 64  # A warp stores its result this many columns at a time.
 
+_MOST_BOXES = 64
+_WORKING_REGISTERS = 40  # Addresses and counters.
 _HELD_REGISTERS = 192  # What a consumer's 232 leave for results, once addresses and counters have theirs.
 _ENTRY_REGISTERS = 112  # The same, for the 168 that each of three warpgroups starts with.
 
@@ -137,6 +149,10 @@ class Geometry:
         return self.a_layout.size_bytes + self.b_layout.size_bytes
 
     @property
+    def stage_boxes(self) -> int:
+        return self.a_layout.panels + self.b_layout.panels
+
+    @property
     def warp_result_bytes(self) -> int:
         """A warp's accumulators, in fp32."""
         return self.row_blocks * WARP_ROWS * self.columns * 4
@@ -149,21 +165,27 @@ class Geometry:
     def round_bytes(self) -> int:
         return WARP_ROWS * min(ROUND_COLUMNS, self.row_blocks * self.columns) * 2
 
-    @property
+    @cached_property
     def rounds(self) -> int:
         return ceil_div(self.warp_result_bytes // 2, self.round_bytes)
 
-    @property
+    @cached_property
     def staging_buffers(self) -> int:
         """For each storing warp: as many of its rounds as there is room for."""
         room = SHARED_BYTES_PER_BLOCK - self._bytes_before_staging
         return max(1, min(self.rounds, room // (self.storing_warps * self.round_bytes)))
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         return self._bytes_before_staging + self.staging_buffers * self.storing_warps * self.round_bytes
 
     @property
+    def most_stages(self) -> int:
+        """The deepest ring that leaves room for the barriers and one staging buffer a warp."""
+        others = self.exchange_bytes + 1024 + self.storing_warps * self.round_bytes
+        return (SHARED_BYTES_PER_BLOCK - others) // self.stage_bytes
+
+    @cached_property
     def held_registers(self) -> int:
         total = self.row_blocks * self.columns // 2
         partial = self.columns // 2 if self.dtype is DType.FP8 else 0
@@ -180,6 +202,12 @@ class Geometry:
     @property
     def threads(self) -> int:
         return (self.consumer_warps + (4 if self.moves_registers else 1)) * WARP
+
+    @cached_property
+    def blocks_per_sm(self) -> int:
+        """How many are likely to be resident together. Only ptxas knows the registers for sure."""
+        registers = REGISTERS_PER_SM // (self.threads * (self.held_registers + _WORKING_REGISTERS))
+        return max(1, min(registers, SHARED_BYTES_PER_SM // (self.shared_bytes + SHARED_BYTES_RESERVED)))
 
     def check(self) -> None:
         c = self.config
@@ -212,6 +240,11 @@ class Geometry:
             "each block of a cluster loads a share of a tile's rows, which must be a multiple of the swizzle's 8",
         )
         require(
+            self.stage_boxes <= _MOST_BOXES,
+            f"one thread issues a stage's boxes, and can't keep up with more than {_MOST_BOXES}: "
+            "use a wider swizzle or a smaller tile",
+        )
+        require(
             self.shared_bytes <= SHARED_BYTES_PER_BLOCK,
             f"the ring and the epilogue need more than a block's {SHARED_BYTES_PER_BLOCK} bytes of shared memory: "
             "use fewer stages or a smaller tile",
@@ -221,7 +254,7 @@ class Geometry:
         rows, across = (extent, self.config.block_k) if major is Major.K else (self.config.block_k, extent)
         return TileLayout(rows, across * self.dtype.size_bytes, knobs.or_zero(self.config.swizzle))
 
-    @property
+    @cached_property
     def _bytes_before_staging(self) -> int:
         barriers = Ring.barrier_bytes(self.config.stages) + self.storing_warps * BARRIER_BYTES
         return round_up(self.config.stages * self.stage_bytes + self.exchange_bytes + barriers, 1024)

@@ -1,18 +1,84 @@
 """Where a search of a matrix-multiply pipeline starts, and the small problem on which a variant is checked."""
 
+import functools
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
+from tmabench.hopper import H100_SXM, RuleError
 from tmabench.hopper.limits import ceil_div
-from tmabench.kernels.config import Config, Value
+from tmabench.kernels.config import Config, Value, knobs_of
+from tmabench.kernels.model import estimate_s
+from tmabench.kernels.pipeline import knobs
+from tmabench.kernels.pipeline.costs import matmul_demand
 from tmabench.kernels.pipeline.geometry import Geometry, MatmulConfig
+
+_STARTS = 24
+_OF_A_KIND = 2
 
 
 def matmul_starts(
     geometry_of: Callable[[MatmulConfig], Geometry], m: int, n: int, k: int, batch: int
 ) -> Iterator[Mapping[str, Value]]:
-    block_k = 128 // geometry_of(MatmulConfig()).dtype.size_bytes
-    for block_m, block_n in ((128, 256), (128, 128), (128, 64)):
-        yield {"block_m": block_m, "block_n": block_n, "block_k": block_k}
+    """The designs that the model likes best. It is rough, so no one kind of design may take many places."""
+
+    def fits(geometry: Geometry) -> bool:
+        """No block of a cluster is always idle, and no tile is mostly padding."""
+        config, (along_m, along_n) = geometry.config, geometry.multicast
+        least_m = 8 if config.swap_ab else 64
+        return (
+            (along_m == 1 or m > config.block_m)
+            and (along_n == 1 or n > config.block_n)
+            and (config.block_m < 2 * m or config.block_m == least_m)
+            and (config.split_k == 1 or k >= 4 * config.split_k * config.block_k)
+        )
+
+    def time_s(geometry: Geometry) -> float:
+        return estimate_s(matmul_demand(geometry, m, n, k, batch, H100_SXM), H100_SXM)
+
+    kinds: Counter[object] = Counter()
+    for geometry in sorted(filter(fits, designs(geometry_of(MatmulConfig()))), key=time_s):
+        config = geometry.config
+        kind = (config.block_m, config.swap_ab, config.split_k, config.cluster, config.schedule)
+        if kinds[kind] < _OF_A_KIND and kinds.total() < _STARTS:
+            kinds[kind] += 1
+            yield vars(config)
+
+
+@functools.cache
+def designs(like: Geometry) -> list[Geometry]:
+    """Configs that are sound for some shape, for the operands of `like`, each with its deepest ring."""
+    block_k = 128 // like.dtype.size_bytes
+    values = knobs_of(MatmulConfig)
+    plain = itertools.product((64, 128, 256), values["block_n"], [False], (1, 2))
+    swapped = itertools.product(values["block_m"], (64, 128, 256), [True], (1, 2, 4, 8))
+    found = []
+    for (block_m, block_n, swap_ab, split_k), cluster in itertools.product([*plain, *swapped], ("1x1", "2x1", "1x2")):
+        rows, columns = (int(block_n), int(block_m)) if swap_ab else (int(block_m), int(block_n))
+        config = MatmulConfig(
+            block_m=int(block_m),
+            block_n=int(block_n),
+            block_k=block_k * (2 if rows + columns <= 160 else 1),
+            consumers=1 if rows == 64 else 2,
+            cluster=cluster,
+            split_k=split_k,
+            swap_ab=swap_ab,
+        )
+        forms = [_deepest(like, replace(config, epilogue="deferred")) or _deepest(like, config)]
+        if not swap_ab and rows * columns >= 64 * 128:
+            forms.append(_deepest(like, replace(config, consumers=2, schedule="pingpong")))
+        found += filter(None, forms)
+    return found
+
+
+def _deepest(like: Geometry, config: MatmulConfig) -> Geometry | None:
+    try:
+        (shallow := replace(like, config=replace(config, stages=3))).check()
+    except RuleError:
+        return None
+    stages = max(stages for stages in knobs.STAGES if stages <= shallow.most_stages)
+    return replace(like, config=replace(config, stages=stages))
 
 
 def small_extents(config: Config, batched: bool = False) -> tuple[int, int, int]:

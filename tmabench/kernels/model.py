@@ -1,0 +1,51 @@
+"""The model: a time for a variant, from what it asks of the chip. Its figures are estimates, never measurements.
+
+It is plain arithmetic, so `benchmarks/model.py` fits the rates by passing arrays through it.
+"""
+
+from dataclasses import dataclass
+
+from tmabench.hopper import Chip
+from tmabench.kernels.workload import Demand
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Fitted on an H100 SXM. Shares are of the chip's quoted figures, and so carry over to other Hopper GPUs."""
+
+    launch_s: float = 2.2e-6  # Between two kernels of a graph, with the first load and the last store.
+    clock_share: float = 1.0
+    sustained_share: float = 0.9  # Of the tensor cores' peak, at the power limit.
+    dram_share: float = 0.92
+    l2_bytes_per_clock: float = 40.0  # For each SM, with all of them loading.
+    sm_bytes_per_clock: float = 64.0  # Into one SM.
+    latency_clocks: float = 1000.0  # From freeing a slot to seeing it full.
+    box_clocks: float = 40.0
+    row_clocks: float = 1.0
+    step_clocks: float = 20.0  # Of barriers, for each stage.
+    epilogue_scale: float = 1.0
+    sharpness: float = 8.0  # Limits that are nearly equal cost more than the largest alone. Higher is less so.
+
+
+FITTED = Rates()
+
+
+def estimate_s(demand: Demand, chip: Chip, rates: Rates = FITTED) -> float:
+    def slowest(*times: float) -> float:
+        norm: float = sum(time**rates.sharpness for time in times) ** (1 / rates.sharpness)
+        return norm
+
+    clock_hz = chip.tensor_clock_hz * rates.clock_share
+    step = slowest(
+        demand.step_clocks + rates.step_clocks,
+        demand.stage_bytes / rates.sm_bytes_per_clock,
+        demand.stage_boxes * rates.box_clocks + demand.stage_bytes / demand.row_bytes * rates.row_clocks,
+        rates.latency_clocks / (demand.stages - 1),
+    )
+    stream_clocks = slowest(
+        demand.tiles * (demand.steps * step + demand.tile_clocks * rates.epilogue_scale),
+        demand.flops / (chip.peak_flops(demand.element_bytes) * rates.sustained_share) * clock_hz,
+        demand.l2_bytes / (chip.sms * rates.l2_bytes_per_clock),
+        demand.dram_bytes / (chip.dram_bytes_per_s * rates.dram_share) * clock_hz,
+    )
+    return rates.launch_s + (stream_clocks + demand.tail_clocks * rates.epilogue_scale) / clock_hz
