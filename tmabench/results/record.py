@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import json
+import os
 import time
 import uuid
 from dataclasses import dataclass
@@ -53,6 +54,7 @@ class Record:
     winner: bool = False  # Of its final round.
 
     workload: str
+    workload_file: str | None = None  # Of a user's own workload, relative to the folder in which the command ran.
     case: str
     problem: str  # JSON.
     config: str  # Canonical JSON: Parquet can't hold a column of 128 and "none".
@@ -68,13 +70,17 @@ class Record:
     estimate_ms: float | None = None
     checked: str | None = None
     checked_problem: str | None = None
+    hazard_checked: bool | None = None
     bank_conflicts: int | None = None
+    warnings: tuple[str, ...] = ()
+    disturbed: str | None = None  # How the GPU was shared or throttled while this was timed.
 
     registers: int | None = None
     shared_bytes: int | None = None
     threads: int | None = None
     ptx_hash: str | None = None
     cubin_hash: str | None = None
+    sass_hash: str | None = None
 
     sm_clock_mhz: int | None = None
     memory_clock_mhz: int | None = None
@@ -91,6 +97,7 @@ class Record:
     torch: str
     tmabench: str
     driver: str | None
+    commit: str | None = None  # Of the code under test, as `bench` was told.
 
     @staticmethod
     def of(trial: "Trial", identity: "Identity", phase: Phase, run: str, study: str) -> "Record":
@@ -104,6 +111,7 @@ class Record:
             timestamp=time.time(),
             phase=phase,
             workload=case.workload.name,
+            workload_file=os.path.relpath(file) if (file := getattr(case.workload, "file", None)) else None,
             case=case.name,
             problem=json.dumps(case.values),
             config=trial.variant.config.json,
@@ -119,7 +127,7 @@ class Record:
 
     @staticmethod
     def from_row(row: dict[str, Any]) -> "Record":
-        lists: dict[str, Any] = {name: tuple(value) for name, value in row.items() if isinstance(value, list)}
+        lists: dict[str, Any] = {name: tuple(row[name] or ()) for name in _LISTS}
         return Record(**row | lists)
 
     @functools.cached_property
@@ -144,6 +152,7 @@ def _torch_version() -> str:
 
 _COLUMN_TYPES: dict[object, pa.DataType] = {
     bool: pa.bool_(),
+    bool | None: pa.bool_(),
     int: pa.int64(),
     int | None: pa.int64(),
     float: pa.float64(),
@@ -156,3 +165,4 @@ _COLUMN_TYPES: dict[object, pa.DataType] = {
 }
 SCHEMA = pa.schema([(field.name, _COLUMN_TYPES[field.type]) for field in dataclasses.fields(Record)])
 _NAMES = frozenset(SCHEMA.names)
+_LISTS = [field.name for field in SCHEMA if pa.types.is_list(field.type)]
