@@ -22,7 +22,7 @@ class Kernel:
     entry: str
     threads: int
     shared_bytes: int  # Dynamic shared memory.
-    plan: Plan = Plan((1, 1, 1), ())  # noqa: RUF009
+    plan: Plan = Plan((1, 1, 1), ())
     cluster: tuple[int, int, int] = (1, 1, 1)
     early_start: bool = False  # Programmatic dependent launch: it may start before the kernel ahead of it has ended.
     buffers: tuple[SharedBuffer, ...] = ()

@@ -16,6 +16,7 @@ class MapPlan:
     tensor: str
     dims: tuple[Size, ...]
     strides_bytes: tuple[Size, ...]
+    written: bool = False  # Whether the kernel stores through it.
 
     @staticmethod
     def over(tensor: str, axes: tuple[int, ...], format: MapFormat) -> "MapPlan":
@@ -46,9 +47,12 @@ class Plan:
                 return Scalar(plan.type, value(plan.value))
             dims, strides = tuple(map(value, plan.dims)), tuple(map(value, plan.strides_bytes))
             try:
-                return TensorMap(plan.format, tensors[plan.tensor].data_ptr(), dims, strides)
+                tensor_map = TensorMap(plan.format, tensors[plan.tensor].data_ptr(), dims, strides)
+                if plan.written:
+                    tensor_map.check_writable()
             except RuleError as error:
                 raise RuleError(f"tensor {plan.tensor}: {error}") from None
+            return tensor_map
 
         x, y, z = map(value, self.grid)
         regions = tuple(Region.of(name, tensor) for name, tensor in tensors.items())

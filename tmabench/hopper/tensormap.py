@@ -176,3 +176,12 @@ class TensorMap:
                     size + upper > lower,
                     f"corners {lower} and {upper} leave no pixel of an axis of {size}: use a smaller window",
                 )
+
+    def check_writable(self) -> None:
+        size = self.format.element.size_bytes
+        row_bytes, unit = self.dims[0] * size, TMA_UNIT_BYTES // size
+        require(
+            row_bytes % TMA_UNIT_BYTES == 0,
+            f"a row of {self.dims[0]} values is {row_bytes} bytes, and TMA clips a store in units of 16, so it would "
+            f"write past the row's end: use rows of {round_up(self.dims[0], unit)}",
+        )

@@ -1,6 +1,7 @@
 """The builder: declares a kernel's arguments and shared memory, and finishes it as a `Kernel`."""
 
 import textwrap
+from dataclasses import replace
 
 from tmabench.hopper import Kernel, MapPlan, Plan, ScalarPlan, SharedBuffer, sizes
 from tmabench.hopper.limits import round_up
@@ -33,7 +34,8 @@ class Builder(Tma, Wgmma, Barriers, Memory, Control):
     def tensor_map(self, name: str, plan: MapPlan) -> MapParam:
         self._add_argument(f".align 64 .b8 {name}_map[128]", plan)
         address = Wide.result(self, "mov.b64", f"{name}_map")
-        return MapParam(Wide.result(self, "cvta.param.u64", address, name=f"{name}_map"), plan.format)
+        generic = Wide.result(self, "cvta.param.u64", address, name=f"{name}_map")
+        return MapParam(generic, plan.format, len(self._arguments) - 1)
 
     def integer(self, name: str, value: Size) -> Int:
         self._add_argument(f".s32 {name}_param", ScalarPlan("s32", value))
@@ -79,13 +81,16 @@ class Builder(Tma, Wgmma, Barriers, Memory, Control):
             self.body(),
             "}\n",
         ]
-        plan = Plan((blocks, 1, 1), tuple(self._arguments))
+        arguments = tuple(
+            replace(plan, written=True) if isinstance(plan, MapPlan) and position in self._written_maps else plan
+            for position, plan in enumerate(self._arguments)
+        )
         return Kernel(
             "\n".join(lines),
             self._entry,
             threads,
             self._shared_bytes,
-            plan,
+            Plan((blocks, 1, 1), arguments),
             (cluster, 1, 1),
             early_start,
             tuple(self._buffers),

@@ -107,6 +107,7 @@ class MatrixDescriptor:
     @staticmethod
     def of(layout: TileLayout, major: Major, first: int, extent: int, k_step: int) -> "MatrixDescriptor":
         """For one wgmma's part of a tile at address 0: `extent` of M or N from `first`, and the `k_step`th K."""
+        require(extent in range(8, 257, 8), f"a wgmma reads 8 to 256 of M or N in steps of 8, not {extent}")
         width, eight_rows = layout.panel_row_bytes, 8 * layout.panel_row_bytes
         if major is Major.K:
             row, rows, byte, span = first, extent, k_step * WGMMA_K_BYTES, WGMMA_K_BYTES
@@ -117,7 +118,7 @@ class MatrixDescriptor:
             require(byte % width == 0, f"an MN-major operand starts {byte} bytes in, off its {width}-byte panels")
         require(row % 8 == 0, f"an operand starts at row {row}, and wgmma reads rows in eights")
         require(
-            row + rows <= layout.rows and byte + span <= layout.row_bytes,
+            0 <= row <= layout.rows - rows and 0 <= byte <= layout.row_bytes - span,
             f"a wgmma reads {rows} rows of {span} bytes at ({row}, {byte}), "
             f"outside a tile of {layout.rows} rows of {layout.row_bytes} bytes",
         )

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tmabench.hopper import MapFormat
-from tmabench.hopper.limits import TMA_SHARED_ALIGNMENT, TMA_UNIT_BYTES, require
+from tmabench.hopper.limits import IM2COL_BITS, TMA_SHARED_ALIGNMENT, TMA_UNIT_BYTES, require
 from tmabench.ptx.barriers import BARRIER_BYTES
 from tmabench.ptx.code import Code
 from tmabench.ptx.values import Half, Int, IntLike, SharedPointer, Wide, require_shared
 
 HINTS = ("none", "evict_first", "evict_normal", "evict_last")
-
-_LARGEST_OFFSET = {3: 65535, 4: 255, 5: 31}
 
 
 @dataclass(frozen=True)
@@ -20,6 +18,7 @@ class MapParam:
 
     address: Wide
     format: MapFormat
+    position: int  # Among the kernel's arguments.
 
 
 class Tma(Code):
@@ -28,6 +27,7 @@ class Tma(Code):
     def __init__(self) -> None:
         super().__init__()
         self._policies: dict[str, Wide] = {}
+        self._written_maps: set[int] = set()
 
     def tma_load(
         self,
@@ -63,6 +63,7 @@ class Tma(Code):
         )
         instruction = f"cp.async.bulk.tensor.{map.format.rank}d.global.shared::cta.tile.bulk_group"
         self._emit_hinted(instruction, [self._box(map, coordinates), source], hint)
+        self._written_maps.add(map.position)
 
     def tma_prefetch(
         self, map: MapParam, coordinates: Sequence[IntLike], *, offsets: Sequence[IntLike] = (), hint: str = "none"
@@ -86,7 +87,10 @@ class Tma(Code):
         count, rank = len(coordinates), map.format.rank
         require(1 <= count <= 5, f"TMA takes 1 to 5 coordinates, not {count}")
         require(count == rank, f"a tensor map of rank {rank} takes {rank} coordinates, not {count}")
-        require(all(isinstance(each, Int | int) for each in coordinates), "TMA coordinates are 32-bit integers")
+        require(
+            all(isinstance(each, Int) or (isinstance(each, int) and -(2**31) <= each < 2**31) for each in coordinates),
+            "TMA coordinates are signed 32-bit integers",
+        )
         if isinstance(inner := coordinates[0], int) and not map.format.interleave_bytes:
             inner_bytes = inner * map.format.element.size_bytes
             require(
@@ -102,9 +106,10 @@ class Tma(Code):
             return []
         rank = map.format.rank
         require(len(offsets) == rank - 2, f"im2col at rank {rank} takes {rank - 2} offsets, not {len(offsets)}")
+        largest = (1 << IM2COL_BITS[rank]) - 1
         require(
-            all(isinstance(offset, Int) or 0 <= offset <= _LARGEST_OFFSET[rank] for offset in offsets),
-            f"im2col offsets at rank {rank} are from 0 to {_LARGEST_OFFSET[rank]}",
+            all(isinstance(offset, Int) or 0 <= offset <= largest for offset in offsets),
+            f"im2col offsets at rank {rank} are from 0 to {largest}",
         )
         return [[self._half(offset) for offset in offsets]]
 

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from tmabench import emulator
+from tmabench.hopper import sizes
+from tmabench.ptx import Builder, Int
+
+
+def run(write, values):
+    """`write(k, x)` gives a lane's result from its value."""
+    k = Builder("lanes")
+    lane = k.lane_index()
+    result = write(k, k.load_global(Int, k.pointer("a").at(lane, 4)))
+    k.store_global(k.pointer("out").at(lane, 4), result)
+    kernel = k.finish(32, 1)
+    tensors = {"a": torch.tensor(values, dtype=torch.int32), "out": torch.zeros(32, dtype=torch.int32)}
+    emulator.run(kernel, kernel.plan.bind(tensors, emulator.capacity(kernel)))
+    return tensors["out"].tolist()
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        lambda x: (x + 0) * 1 - 0 ^ 0,
+        lambda x: 3 * x + 5 - (7 - x),
+        lambda x: x // 1 + x % 1,
+        lambda x: x // 8 * 100 + x % 8,
+        lambda x: x // 7 * 100 + x % 7,
+        lambda x: divmod(x * x, x + 3)[0] * 1000 + divmod(x * x, x + 3)[1],
+        lambda x: (1 << (x & 15)) ^ x,
+    ],
+)
+def test_arithmetic_on_registers_is_pythons(expression):
+    values = list(range(0, 32 * 13, 13))
+    assert run(lambda k, x: expression(x), values) == list(map(expression, values))
+
+
+@pytest.mark.parametrize(("start", "step"), [(0, 1), (5, 7), (32, 1), (40, 1)])
+def test_a_loop_visits_what_pythons_range_does(start, step):
+    def add_up(k, x):
+        total = k.variable("total", x)
+        for index in k.range("i", start, k.integer("length", sizes.size("a", 0)), step):
+            total.increment(index + 1000)
+        return total
+
+    assert run(add_up, [0] * 32) == [sum(index + 1000 for index in range(start, 32, step))] * 32
+
+
+def test_buffers_are_aligned_and_named_in_the_header():
+    k = Builder("layout", "what it is for")
+    k.mbarriers("full", 3)
+    k.shared("ring", 100, 1024)
+    kernel = k.finish(32, 1)
+    assert kernel.shared_bytes == 1124
+    assert kernel.ptx.startswith("// what it is for\n//   shared [0, 24): full\n//   shared [1024, 1124): ring\n")
