@@ -36,11 +36,13 @@ class Clock:
         return bool(actor < len(self.times) and self.times.item(actor, strength) >= time)
 
     def advance(self, actor: int, time: int) -> None:
-        self._widen(actor + 1)
-        self.times[actor, :PUBLISHED] = time
+        if actor >= len(self.times):
+            self._widen(actor + 1)
+        self.times[actor, EXECUTED] = self.times[actor, ORDERED] = time
 
     def join(self, other: "Clock") -> None:
-        self._widen(len(other.times))
+        if len(other.times) > len(self.times):
+            self._widen(len(other.times))
         shared = self.times[: len(other.times)]
         np.maximum(shared, other.times, out=shared)
 
@@ -58,8 +60,7 @@ class Clock:
         return Clock(times)
 
     def _widen(self, actors: int) -> None:
-        if actors > len(self.times):
-            self.times = np.concatenate([self.times, np.zeros((actors - len(self.times), 3), np.int32)])
+        self.times = np.concatenate([self.times, np.zeros((actors - len(self.times), 3), np.int32)])
 
 
 class Route(Enum):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tmabench.emulator.faults import Unsupported
-from tmabench.emulator.lanes import EVERY_LANE, Lanes
+from tmabench.emulator.lanes import Lanes
 from tmabench.emulator.layout import DTYPES, SPECIAL, Layout, Register
 from tmabench.emulator.syntax import Address, Operand, Statement, integer
 
@@ -37,7 +37,7 @@ class Instruction:
     members: Register | None = None  # The lanes that must come together to execute it.
     reads: tuple[int, ...] = ()  # Rows of the register file.
     writes: tuple[int, ...] = ()
-    is_copy: bool = False  # A `mov` of one register to another.
+    is_copy: bool = False  # A `mov` between registers, whole or in parts.
 
 
 class Decoder:
@@ -76,9 +76,9 @@ class Decoder:
             raise self.unsupported(f"it takes {wanted} operands, not {len(operands)}")
         return operands
 
-    def converge(self, members: Operand = str(EVERY_LANE)) -> Register:
-        """Marks the instruction as one that these lanes execute together."""
-        self.members = self.source(members, "u32")
+    def converge(self, members: Operand | None = None) -> Register:
+        """Marks the instruction as one that these lanes, or all, execute together."""
+        self.members = self.source(members, "u32") if members else self.layout.everyone
         return self.members
 
     def word(self, operand: Operand) -> str:

@@ -3,7 +3,7 @@
 from typing import Literal
 
 FaultKind = Literal[
-    "deadlock", "race", "missing-fence", "barrier-misuse", "misaligned", "out-of-bounds", "uninitialised"
+    "deadlock", "race", "missing-fence", "barrier-misuse", "misaligned", "out-of-bounds", "uninitialised", "assertion"
 ]
 
 

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from tmabench.emulator.faults import Unsupported
-from tmabench.emulator.lanes import Array
+from tmabench.emulator.lanes import EVERY_LANE, Array
 from tmabench.emulator.syntax import Entry, Scope, Variable
 from tmabench.hopper.limits import SHARED_BYTES_PER_BLOCK, SHARED_BYTES_RESERVED, round_up
 
@@ -52,6 +52,7 @@ class Layout:
         self._declared: dict[tuple[Scope, str], tuple[int, int] | None] = {}
         self.addresses: dict[str, tuple[str, int]] = {}  # A variable's space and address.
         self.ends = {"param": 0, "local": 0, "global": MODULE_DATA, "shared": SHARED_BYTES_RESERVED}
+        self.everyone = self.register(self.constant(EVERY_LANE, 4), 4, DTYPES["u32"])  # The usual member mask.
         sized = [variable for variable in entry.parameters + entry.variables if variable.size_bytes]
         for variable in sized:
             self._place(variable)

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,11 +22,14 @@ if TYPE_CHECKING:
     from tmabench.emulator.warp import Warp
 
 SMS = 4
-STEP_LIMIT = 20_000_000  # Warp instructions in one launch.
-BYTES_LIMIT = 256 << 20  # Of all the launch's tensors.
+STEP_LIMIT = 10_000_000  # Warp instructions in one launch.
+BYTES_LIMIT = 64 << 20  # Of all the launch's tensors.
 
 _TURN = 2000  # Steps that a warp runs before the others get a turn.
 _TIMEOUTS = 64  # Times that every `try_wait` fails, with nothing else happening, before it is a deadlock.
+_PATIENCE = 50_000  # Steps in which no cluster ends, after which more start: these may be spinning on those.
+_MOST_BLOCKS = 132  # That are then resident, one for each of an H100's SMs.
+_POLLING = re.compile(r"^atom|^ld.*\.(volatile|acquire|relaxed|cv|cg)")  # What a block can wait for another with.
 _WARP_START = 100  # What starting a warp costs, in steps.
 
 
@@ -68,6 +72,10 @@ class Machine:
         self.stalled: KernelFault | None = None  # The deadlock, if the waits that are timing out never end.
         self.steps = 0
         self.bank_conflicts = 0
+        self._resident: list[Cluster] = []
+        self._started = self._changed_at = 0
+        self._room = self.capacity.clusters
+        self._polls = any(_POLLING.search(each.opcode) for each in program.code)
         self._warnings: dict[str, str] = {}
 
     def _check_shapes(self) -> tuple[int, ...]:
@@ -90,7 +98,7 @@ class Machine:
         block_steps = ceil_div(self.kernel.threads, WARP) * (len(self.program.code) + _WARP_START)
         most = max(self.step_limit, STEP_LIMIT) // block_steps
         if blocks > most:
-            raise LaunchTooLarge(line, f"{blocks:,} blocks are too many to emulate: use a grid of at most {most:,}")
+            raise self._too_many_blocks(most)
         size = sum(region.size_bytes for region in set(self.launch.regions))
         if size > BYTES_LIMIT * max(1, self.step_limit // STEP_LIMIT):
             raise LaunchTooLarge(
@@ -127,16 +135,8 @@ class Machine:
             self._warnings[topic] = f"{topic}: {example}"
 
     def run(self) -> Report:
-        waiting = iter(range(math.prod(self.clusters)))
-        resident: list[Cluster] = []
         timeouts, progress = 0, -1
-        while True:
-            resident = [cluster for cluster in resident if not all(block.finished for block in cluster.blocks)]
-            while len(resident) < self.capacity.clusters and (index := next(waiting, None)) is not None:
-                resident.append(Cluster(self, index))
-            warps = [warp for cluster in resident for warp in cluster.warps if warp.paths]
-            if not warps:
-                break
+        while warps := self._resident_warps():
             if self._round(warps) or self._land(warps):
                 continue
             timeouts, progress = (timeouts + 1 if progress == self.progress else 0), self.progress
@@ -145,12 +145,40 @@ class Machine:
             self.in_flight.pop(0).land()
         return Report(tuple(self._warnings.values()), self.steps, self.bank_conflicts)
 
+    def _resident_warps(self) -> list["Warp"]:
+        """Starts clusters in place of those that have ended."""
+        running = [cluster for cluster in self._resident if not all(block.finished for block in cluster.blocks)]
+        total, size = math.prod(self.clusters), self.kernel.cluster_size
+        if len(running) < len(self._resident):
+            self._changed_at = self.steps
+            self._check_pace(total)
+        elif self._polls and self.steps - self._changed_at > _PATIENCE:
+            self._changed_at, self._room = self.steps, min(2 * self._room, _MOST_BLOCKS // size)
+        while len(running) < self._room and self._started < total:
+            running.append(Cluster(self, self._started))
+            self._started += 1
+        self._resident = running
+        return [warp for cluster in running for warp in cluster.warps if warp.paths]
+
+    def _check_pace(self, clusters: int) -> None:
+        """The first blocks to end show what the rest will cost. Blocks differ, so it allows for twice too much."""
+        most = self.step_limit * self._started // max(1, self.steps)
+        if clusters > 2 * most:
+            raise self._too_many_blocks(most * self.kernel.cluster_size)
+
+    def _too_many_blocks(self, most: int) -> LaunchTooLarge:
+        blocks = math.prod(self.launch.grid)
+        message = f"{blocks:,} blocks are too many to emulate: use a grid of at most {most:,}"
+        return LaunchTooLarge(self.program.entry.line, message)
+
     def _round(self, warps: list["Warp"]) -> bool:
         """Gives each warp a turn. Returns whether any of them ran."""
         before, busy = self.steps, False
         if self.random:
             self.random.shuffle(warps)
         for warp in warps:
+            if len(warp.paths) == 1 and (wait := warp.paths[0].wait) and not wait.ready():
+                continue
             turn = self.random.choice((20, 200, _TURN)) if self.random else _TURN
             steps = warp.run(turn)
             self.steps += steps

@@ -3,6 +3,7 @@
 Cells with the same past share one `History`, so an access checks a few histories however many bytes it covers.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from tmabench.emulator.lanes import Array
 
 if TYPE_CHECKING:
     from tmabench.emulator.shared_memory import SharedMemory
+
+Unchanged = Callable[[], Array]  # Flags the bytes to which a write gives the value that they have.
 
 
 class History(NamedTuple):
@@ -32,11 +35,8 @@ class Shadow:
         self.cells: Array = np.zeros(size_bytes // 16, np.int32)
         self.histories = [History((), ())]
 
-    def record(self, access: Access, clock: Clock, units: Array, size: int, unchanged: Array | None = None) -> None:
-        """Checks and notes an access to these units of `size` bytes.
-
-        `unchanged` flags the bytes to which a write gives the value that they have.
-        """
+    def record(self, access: Access, clock: Clock, units: Array, size: int, unchanged: Unchanged | None = None) -> None:
+        """Checks and notes an access to these units of `size` bytes."""
         if size < self.cell_bytes:
             self.cells, self.cell_bytes = np.repeat(self.cells, self.cell_bytes // size), size
         table = self.cells.reshape(-1, size // self.cell_bytes)
@@ -60,7 +60,7 @@ class Shadow:
             table[units] = np.array(replacements, np.int32)[np.searchsorted(ids, found)]
 
     def _follow(
-        self, history: History, access: Access, clock: Clock, unchanged: Array | None, found: Array, id: int
+        self, history: History, access: Access, clock: Clock, unchanged: Unchanged | None, found: Array, id: int
     ) -> History:
         peers = []
         for write in history.writes:
@@ -71,7 +71,7 @@ class Shadow:
             elif (
                 unchanged is not None
                 and write.route is Route.THREAD
-                and unchanged.reshape(*found.shape, -1)[found == id].all()
+                and unchanged().reshape(*found.shape, -1)[found == id].all()
             ):
                 access.warp.machine.warn("warps write the same bytes to one place with no barrier between", access)
                 peers.append(write)

@@ -1,6 +1,6 @@
 """A block's shared memory: its bytes, which of them are undefined, and its banks."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -113,10 +113,18 @@ class SharedMemory:
         if access.warp.block is not self.block:
             access.remote = True
             self.block.visit(access, clock)
-        unchanged = None if values is None else self.data.reshape(-1, size).take(units, axis=0) == values
+        unchanged = None if values is None else partial(self._unchanged, units, values)
         self.shadow.record(access, clock, units, size, unchanged)
         if access.writes and self.block.mbarriers:
             self._end_barriers(access, clock, units, size)
+
+    def _unchanged(self, units: Array, values: Array) -> Array:
+        """Flags the bytes that a store leaves as they are. Where lanes share an address, only the last one counts."""
+        before = self.data.reshape(-1, values.shape[1])
+        after = before.copy()
+        after[units] = values
+        flags: Array = after[units] == before[units]
+        return flags
 
     def _end_barriers(self, access: Access, clock: Clock, units: Array, size: int) -> None:
         low, high = self._barrier_span

@@ -1,8 +1,11 @@
-"""Reads PTX text into statements. It knows the grammar, and nothing of what an instruction means."""
+"""Reads PTX text into statements. It knows the grammar, and nothing of what an instruction means.
+
+A call becomes a copy of the function's body, with its arguments in local memory.
+"""
 
 import bisect
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tmabench.emulator.faults import Unsupported
 
@@ -23,7 +26,11 @@ _VARIABLE = re.compile(
     r"(?P<array>\[\s*(?P<count>\d{0,9})\s*\])?\s*(?:=\s*\{?(?P<values>[^{}]*)\}?\s*)?"
 )
 _MODULE_VARIABLE = re.compile(r"^[ \t]*(?:\.(?:extern|visible|weak)\s+)*\.(?:shared|global|const)\b[^;]*", re.MULTILINE)
+_CALL = re.compile(rf"\s*(?:\((?P<results>[^()]*)\)\s*,\s*)?(?P<name>{_NAME})\s*(?:,\s*\((?P<arguments>[^()]*)\))?\s*")
 _INTEGER = re.compile(r"(-?)\s*(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9]\d{0,19})U?")
+
+_MOST_STATEMENTS = 500_000
+_RETURN = "<return>"  # The label at the end of an inlined function.
 
 
 @dataclass(frozen=True)
@@ -45,12 +52,16 @@ class Scope:
     ranges: dict[str, tuple[int, str]] = field(default_factory=dict)  # `%r<9>`: prefix to count and type.
     labels: dict[str, int] = field(default_factory=dict)  # Name to the index of the statement that follows.
     tables: dict[str, tuple[str, ...]] = field(default_factory=dict)  # `.branchtargets`
+    arguments: dict[str, str] = field(default_factory=dict)  # A call's `.param`, to its local variable.
 
     def chain(self) -> list["Scope"]:
         scopes = [self]
         while scopes[-1].parent:
             scopes.append(scopes[-1].parent)
         return scopes
+
+    def argument(self, name: str) -> str | None:
+        return next((scope.arguments[name] for scope in self.chain() if name in scope.arguments), None)
 
     def register_type(self, name: str) -> str | None:
         if name in self.registers:
@@ -126,11 +137,11 @@ class _Parser:
             for match in _MODULE_VARIABLE.finditer(self.text, 0, header.start())
         ]
         entry = Entry(line, parameters, _directives(header[2], line), variables)
-        self.body(entry, header.end())
+        self.body(entry, header.end(), Scope(None), ())
         return entry
 
-    def body(self, entry: Entry, position: int) -> None:
-        scope: Scope | None = Scope(None)
+    def body(self, entry: Entry, position: int, root: Scope, callers: tuple[str, ...]) -> None:
+        scope: Scope | None = root
         source = label = ""
         while scope:
             piece = _PIECE.match(self.text, position)
@@ -149,9 +160,48 @@ class _Parser:
                 line = self.line(piece.start("statement"))
                 if text[0] == ".":
                     _declare(entry, scope, label, text, line)
+                    continue
+                entry.sources[line] = source
+                match = _INSTRUCTION.fullmatch(text)
+                if not match:
+                    raise Unsupported(line, f"`{text[:60]}` is not an instruction")
+                statement = Statement(line, scope, match[1], match[2], ())
+                if match[2] in ("call", "call.uni"):
+                    self.call(entry, statement, match[3], callers)
+                elif callers and match[2] in ("ret", "ret.uni"):
+                    entry.statements.append(replace(statement, opcode="bra", operands=(_RETURN,)))
                 else:
-                    entry.statements.append(_statement(scope, text, line))
-                    entry.sources[line] = source
+                    entry.statements.append(_with_operands(statement, match[3].strip()))
+        root.labels[_RETURN] = len(entry.statements)
+
+    def call(self, entry: Entry, statement: Statement, text: str, callers: tuple[str, ...]) -> None:
+        call, line = _CALL.fullmatch(text), statement.line
+        if not call:
+            raise Unsupported(line, "only direct calls are emulated")
+        name = call["name"]
+        results, arguments = (
+            [statement.scope.argument(each) or "" for each in _names(call[part] or "") if each]
+            for part in ("results", "arguments")
+        )
+        if not all(results + arguments):
+            raise Unsupported(line, "a call's arguments and results must be declared as `.param`")
+        header = re.search(rf"\.func\s*(?:\(([^)]*)\))?\s*{re.escape(name)}\s*(?:\(([^)]*)\))?[\s.a-z]*\{{", self.text)
+        if not header:
+            entry.statements.append(replace(statement, opcode="call", operands=(name, *arguments)))
+            return
+        if name in callers or len(callers) > 32 or len(entry.statements) > _MOST_STATEMENTS:
+            raise Unsupported(line, f"`{name}` is recursive, or too large to inline")
+        formals = [_variable(text, line).name for part in header.groups("") for text in _names(part) if text]
+        if len(formals) != len(results + arguments):
+            raise Unsupported(line, f"the call doesn't match the declaration of `{name}`")
+        root = Scope(None, arguments=dict(zip(formals, results + arguments, strict=True)))
+        around = Scope(statement.scope)
+        if guard := statement.guard:
+            entry.statements.append(
+                Statement(line, around, guard[1:] if guard[0] == "!" else f"!{guard}", "bra", (_RETURN,))
+            )
+        self.body(entry, header.end(), root, (*callers, name))
+        around.labels[_RETURN] = len(entry.statements)
 
 
 def _directives(text: str, line: int) -> dict[str, tuple[int, ...]]:
@@ -179,9 +229,12 @@ def _declare(entry: Entry, scope: Scope, label: str, text: str, line: int) -> No
     elif text.startswith(".branchtargets"):
         scope.tables[label] = _names(text.removeprefix(".branchtargets"))
     elif text.startswith((".shared", ".local")):
-        entry.variables.append(_variable(text, line))
+        if (variable := _variable(text, line)) not in entry.variables:  # Each call of a function declares it again.
+            entry.variables.append(variable)
     elif text.startswith(".param"):
-        raise Unsupported(line, "function calls are not emulated: inline the function, and drop prints and asserts")
+        variable = _variable(text, line)
+        local = scope.arguments[variable.name] = f"{variable.name}@{len(entry.variables)}"
+        entry.variables.append(replace(variable, name=local, space="local"))
     elif not text.startswith(".pragma"):  # Pragmas only advise the assembler.
         raise Unsupported(line, f"the directive `{text.split()[0]}` is unknown")
 
@@ -205,18 +258,19 @@ def _variable(text: str, line: int) -> Variable:
     return Variable(line, match["name"], space[1], alignment, max(size * count, len(contents)), contents)
 
 
-def _statement(scope: Scope, text: str, line: int) -> Statement:
-    match = _INSTRUCTION.fullmatch(text)
-    if not match:
-        raise Unsupported(line, f"`{text[:60]}` is not an instruction")
-    rest, position, operands = match[3].strip(), 0, []
+def _with_operands(statement: Statement, rest: str) -> Statement:
+    line, scope, opcode = statement.line, statement.scope, statement.opcode
+    position, operands = 0, []
     while position < len(rest):
         operand = _OPERAND.match(rest, position)
         if not operand:
             raise Unsupported(line, f"the operands `{rest[position:][:60]}` can't be read")
         operands.append(_operand(operand[1].strip(), line))
         position = operand.end()
-    return Statement(line, scope, match[1], match[2], tuple(operands))
+    for index, each in enumerate(operands if ".param" in opcode else ()):
+        if isinstance(each, Address) and (local := scope.argument(each.base)):
+            operands[index], opcode = replace(each, base=local), re.sub(r"\.param(::func)?", ".local", opcode)
+    return Statement(line, scope, statement.guard, opcode, tuple(operands))
 
 
 def _operand(text: str, line: int) -> Operand:

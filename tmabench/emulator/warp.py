@@ -42,6 +42,7 @@ class Warp:
         self.poison = self.program.poison.copy()
         local_bytes = -(-self.program.layout.ends["local"] // 16) * 16
         self.local = np.zeros((32, local_bytes), np.uint8)
+        self.local_undefined = np.ones((32, local_bytes), bool)
         self.paths = [Path(0, lanes_of(lanes))]
         self.current: Instruction = self.program.code[0]
         self.order = Ordering(block.cluster.new_actor(), lanes)
@@ -74,7 +75,11 @@ class Warp:
         return values
 
     def scalar(self, register: Register, lane: int) -> int:
-        return int(self.defined(register, lanes_of(1 << lane), "an operand").item(lane))
+        view, row, _ = register
+        if self.poison[row]:
+            self.defined(register, lanes_of(1 << lane), "an operand")
+        value: int = self.views[view][row].item(lane)
+        return value
 
     def address(self, pointer: Pointer, lane: int) -> int:
         return int(self.scalar(pointer.base, lane) + pointer.offset) % (1 << 8 * pointer.base.size_bytes)
@@ -139,7 +144,7 @@ class Warp:
 
     def _follow(self, path: Path, budget: int) -> int:
         code, order, loading = self.program.code, self.order, self.order.loading
-        others = {other.pc for other in self.paths if other is not path and not other.wait}
+        others = len(self.paths) > 1 and {other.pc for other in self.paths if other is not path and not other.wait}
         pc, active, steps = path.pc, path.lanes, 0
         while True:
             instruction = self.current = code[pc]
@@ -175,6 +180,9 @@ class Warp:
         return lanes_of(active.bits & (~chosen if instruction.negated else chosen))
 
     def _converged(self, members: Register, lanes: Lanes, active: Lanes) -> bool:
+        if lanes.whole and members is self.program.layout.everyone:
+            self.order.converge()
+            return True
         needed = self.read(members).item(lanes.ids[0]) & self.order.alive
         if needed & ~active.bits:
             return False

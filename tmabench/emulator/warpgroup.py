@@ -91,10 +91,9 @@ class Warpgroup:
             shared.check_span(warp, low, high - low, alignment=CHUNK)
             try:
                 shared.record(wgmma.access, common, chunks.ravel(), CHUNK)
-            except KernelFault:
-                if operand:
-                    raise
-                for index, part in enumerate(np.split(chunks, 4, axis=int(form.mn_major[0]))):
+            except KernelFault:  # The warps may each be in order by a path, or a proxy fence, of their own.
+                parts = [chunks] * 4 if operand else np.split(chunks, 4, axis=int(form.mn_major[0]))
+                for index, part in enumerate(parts):
                     shared.record(wgmma.access, clocks[index], part.ravel(), CHUNK)
         warp.machine.progress += 1
 
@@ -275,7 +274,7 @@ def watch_registers(code: list[Instruction]) -> None:
     others = [instruction for instruction in code if not instruction.opcode.startswith("wgmma")]
     watched = {row for each in code if each.opcode.startswith("wgmma.mma_async") for row in each.writes}
     copies = [instruction for instruction in others if instruction.is_copy]
-    while spread := {copy.writes[0] for copy in copies if copy.reads[0] in watched} - watched:
+    while spread := {row for copy in copies if not watched.isdisjoint(copy.reads) for row in copy.writes} - watched:
         watched |= spread
     watched.update(row for each in code if each.opcode.startswith("wgmma.mma_async") for row in each.reads)
     for instruction in others:

@@ -6,6 +6,7 @@ from tmabench.emulator.decoder import Decoder, Instruction, Step
 from tmabench.emulator.instructions import (
     atomics,
     bulk,
+    calls,
     collective,
     control,
     convert,
@@ -18,10 +19,9 @@ from tmabench.emulator.instructions import (
     tensormaps,
 )
 
+_MODULES = (atomics, bulk, calls, collective, control, convert, integer, matrix, memory, moves, sync, tensormaps)
 _DECODERS: dict[str, Callable[[Decoder], Step]] = {
-    name: decoder
-    for module in (atomics, bulk, collective, control, convert, integer, matrix, memory, moves, sync, tensormaps)
-    for name, decoder in module.DECODERS.items()
+    name: decoder for module in _MODULES for name, decoder in module.DECODERS.items()
 }
 
 

@@ -98,6 +98,21 @@ def _vote(d: Decoder) -> Step:
     return step
 
 
+def _match(d: Decoder) -> Step:
+    d.need("any")
+    d.need("sync")
+    operands = d.operands(3)
+    target, value = d.target(operands[0], "b32"), d.source(operands[1], d.need("b32", "b64"))
+    members = d.converge(operands[2])
+
+    def step(warp: "Warp", lanes: Lanes) -> None:
+        values = warp.defined(value, lanes, "the value to match")
+        equal = ((values[:, None] == values) << LANE_IDS).sum(axis=1)
+        warp.write(target, lanes, equal & warp.read(members) & lanes.bits)
+
+    return step
+
+
 def _elect(d: Decoder) -> Step:
     d.need("sync")
     targets, members = d.operands(2)
@@ -121,6 +136,7 @@ DECODERS: dict[str, Callable[[Decoder], Step]] = {
     "shfl": _shfl,
     "redux": _redux,
     "vote": _vote,
+    "match": _match,
     "elect": _elect,
     "activemask": _activemask,
 }

@@ -54,7 +54,7 @@ def _exit(d: Decoder) -> Step:
 
 def _trap(d: Decoder) -> Step:
     def step(warp: "Warp", lanes: Lanes) -> None:
-        raise warp.machine.stalled or warp.unsupported("the kernel aborted itself")
+        raise warp.machine.stalled or warp.fault("assertion", "aborts the kernel")
 
     d.operands(0)
     return step

@@ -1,5 +1,6 @@
 """`cvt`: between integers, floats, packed pairs and fp8."""
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from tmabench.emulator.decoder import Decoder, Step
 from tmabench.emulator.instructions.lanewise import Function, lanewise
+from tmabench.emulator.instructions.poison import moved
 from tmabench.emulator.instructions.rounding import MODES, flush, narrow, saturate
 from tmabench.emulator.lanes import Array, Lanes, spread
 from tmabench.emulator.layout import DTYPES
@@ -40,7 +42,8 @@ def _cvt(d: Decoder) -> Step:
     if source in _FLOATS:
         return lanewise(d, _to_integer(d, dtype), result, source)
     if not d.flag("sat"):
-        return lanewise(d, lambda values: values.astype(dtype), result, source)
+        resize = operator.methodcaller("astype", dtype)
+        return lanewise(d, resize, result, source, rule=moved(resize))
     ours, theirs = np.iinfo(dtype), np.iinfo(DTYPES[source])
     low, high = max(ours.min, theirs.min), min(ours.max, theirs.max)
     return lanewise(d, lambda values: np.clip(values, low, high).astype(dtype), result, source)
@@ -94,7 +97,7 @@ def _to_tf32(mode: str) -> Function:
 def _pair(d: Decoder, result: str, source: str) -> Step:
     element = _PAIRS[result]
     convert, packed = _to_float(d, element, "f32"), f"b{16 * element.itemsize}"
-    dtype = DTYPES[packed]
+    dtype, size = DTYPES[packed], element.itemsize
     if source in _PAIRS:
         origin = _PAIRS[source]
         return lanewise(
@@ -102,10 +105,10 @@ def _pair(d: Decoder, result: str, source: str) -> Step:
             lambda pair: convert(np.ascontiguousarray(pair).view(origin)).view(dtype),
             packed,
             f"b{16 * origin.itemsize}",
+            rule=lambda _, masks: np.negative(masks[0].view(f"u{origin.itemsize}") != 0, dtype=f"i{size}").view(dtype),
         )
     operands = d.operands(3)
     target, high, low = d.target(operands[0], packed), d.source(operands[1], "f32"), d.source(operands[2], "f32")
-    size = element.itemsize
 
     def step(warp: "Warp", lanes: Lanes) -> None:
         both = np.empty(64, np.float32)

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Callable
-from fractions import Fraction
 
 import numpy as np
 
 from tmabench.emulator.decoder import Decoder, Step
 from tmabench.emulator.instructions.lanewise import Function, comparison, compute, lanewise, sequence
-from tmabench.emulator.instructions.rounding import MODES, flush, narrow, saturate, sticky_sum
+from tmabench.emulator.instructions.poison import by_half
+from tmabench.emulator.instructions.rounding import MODES, exactly, flush, narrow, saturate, sticky_sum
 from tmabench.emulator.lanes import Array
 from tmabench.emulator.layout import DTYPES
 
@@ -21,21 +21,33 @@ _ORDERED: dict[str, Function] = {
 }
 # Each unordered comparison is the complement of an ordered one.
 _UNORDERED = {"equ": "ne", "neu": "eq", "ltu": "ge", "leu": "gt", "gtu": "le", "geu": "lt", "nan": "num"}
+_RATIONAL: dict[str, Function] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
+    **dict.fromkeys(("fma", "mad"), lambda a, b, c: a * b + c),
+    "div": operator.truediv,
+    "rcp": lambda a: 1 / a,
+}
 
 
 def _finish(d: Decoder, function: Function, type: str, sources: int) -> Step:
-    """Applies `.ftz` and `.sat`, and treats a packed pair as two values."""
+    """Applies `.ftz`, `.sat` and `.relu`, and treats a packed pair as two values."""
     element = DTYPES[type.removesuffix("x2")]
-    ftz, sat, packed = d.flag("ftz"), d.flag("sat"), type.endswith("x2")
+    ftz, sat, relu, packed = d.flag("ftz"), d.flag("sat"), d.flag("relu"), type.endswith("x2")
 
     def modified(*values: Array) -> Array:
         if packed:
             values = tuple(np.ascontiguousarray(value).view(element) for value in values)
         result = flush(function(*map(flush, values))) if ftz else function(*values)
-        result = saturate(result) if sat else result
+        result = saturate(result) if sat else np.maximum(result, np.zeros_like(result)) if relu else result
         return result.view(np.uint32) if packed else result
 
-    return lanewise(d, modified if ftz or sat or packed else function, type, *[type] * sources)
+    return lanewise(
+        d,
+        modified if ftz or sat or relu or packed else function,
+        type,
+        *[type] * sources,
+        rule=by_half if packed else None,
+    )
 
 
 def _rounded(in_doubles: Function, sources: int, native: Function | None = None) -> Callable[[Decoder], Step]:
@@ -45,24 +57,19 @@ def _rounded(in_doubles: Function, sources: int, native: Function | None = None)
         type, mode = d.need(*TYPES), d.take(*MODES) or "rn"
         d.take("approx", "full")
         element = DTYPES[type.removesuffix("x2")]
-        if type == "f64" and mode != "rn":
-            raise d.unsupported("doubles are emulated only with rounding to nearest")
         if native and mode == "rn":
             return _finish(d, native, type, sources)
+        if type == "f64" and d.name in _RATIONAL:
+            return _finish(d, exactly(_RATIONAL[d.name], mode), type, sources)
         if type == "f64":
-            return _finish(d, _fma_doubles if sources == 3 else in_doubles, type, sources)
+            if mode != "rn":
+                raise d.unsupported("this function of doubles is emulated only with rounding to nearest")
+            return _finish(d, in_doubles, type, sources)
         return _finish(
             d, lambda *values: narrow(in_doubles(*[v.astype(np.float64) for v in values]), element, mode), type, sources
         )
 
     return decode
-
-
-def _fma_doubles(a: Array, b: Array, c: Array) -> Array:
-    result: Array = a * b + c
-    for lane in np.flatnonzero(np.abs(result) < 1e308).tolist():
-        result[lane] = float(Fraction(a.item(lane)) * Fraction(b.item(lane)) + Fraction(c.item(lane)))
-    return result
 
 
 def _exact(function: Function, sources: int) -> Callable[[Decoder], Step]:
@@ -93,7 +100,10 @@ def _setp(d: Decoder) -> Step:
         def function(a: Array, b: Array) -> Array:
             return compare(*(np.ascontiguousarray(value).view(element)[index::2] for value in (a, b)))
 
-        return compute(function, d.target(names[index].strip(), "pred"), *sources)
+        def rule(values: list[Array], masks: list[Array]) -> Array:
+            return by_half(values, masks).view(np.uint16)[index::2]
+
+        return compute(function, d.target(names[index].strip(), "pred"), *sources, rule=rule)
 
     return sequence(half(0), half(1))
 

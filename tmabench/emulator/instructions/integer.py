@@ -8,7 +8,8 @@ import numpy as np
 
 from tmabench.emulator.decoder import Decoder, Step
 from tmabench.emulator.instructions.lanewise import LOGIC, Function, comparison, compute, lanewise, sequence
-from tmabench.emulator.lanes import Array, Lanes, bits_of
+from tmabench.emulator.instructions.poison import by_bit, by_half, masked, moved
+from tmabench.emulator.lanes import PLANES, Array, Lanes, bits_of
 from tmabench.emulator.layout import DTYPES
 
 if TYPE_CHECKING:
@@ -25,10 +26,16 @@ _COMPARISONS: dict[str, Function] = {
 
 def _simple(function: Function, sources: int, types: tuple[str, ...] = NUMBERS) -> Callable[[Decoder], Step]:
     def decode(d: Decoder) -> Step:
+        if d.name in ("add", "min", "max") and (pair := d.take("u16x2", "s16x2")):
+            return lanewise(d, _halves(function, pair[:3]), "b32", "b32", "b32", rule=by_half)
         type = d.need(*types)
         return lanewise(d, function, type, *[type] * sources)
 
     return decode
+
+
+def _halves(function: Function, type: str) -> Function:
+    return lambda *pairs: function(*(pair.copy().view(DTYPES[type]) for pair in pairs)).view(np.uint32)
 
 
 def _exact(function: Callable[..., int], type: str) -> Function:
@@ -109,14 +116,16 @@ def _divide(d: Decoder) -> Step:
     def step(warp: "Warp", lanes: Lanes) -> None:
         zero = bits_of(warp.read(divisor) == 0) & lanes.bits
         divide(warp, lanes)
-        warp.poison[target.row] |= zero
+        warp.poison[target.row] |= zero * PLANES[target.size_bytes]
 
     return step
 
 
 def _logic(d: Decoder) -> Step:
     type = d.need(*BITS, "pred")
-    if type != "pred" or d.name == "xor":
+    if type != "pred":
+        return lanewise(d, LOGIC[d.name], type, type, type, rule=masked if d.name == "and" else by_bit)
+    if d.name == "xor":
         return lanewise(d, LOGIC[d.name], type, type, type)
     operands = d.operands(3)
     target, a, b = d.target(operands[0], type), d.source(operands[1], type), d.source(operands[2], type)
@@ -137,10 +146,14 @@ def _shift(d: Decoder) -> Step:
     type = d.need(*BITS, *NUMBERS)
     dtype, bits = DTYPES[type], int(type[1:])
     shift = np.left_shift if d.name == "shl" else np.right_shift  # NumPy, like PTX, clamps a count to the width.
-    if d.is_register(d.operands(3)[2]):
-        return lanewise(d, lambda a, count: shift(a, np.minimum(count, bits).astype(dtype)), type, type, "u32")
-    count = np.full(32, min(d.literal(d.operands(3)[2]) % 2**32, bits), dtype)
-    return lanewise(d, lambda a, _: shift(a, count), type, type, "u32")
+    amount = d.operands(3)[2]
+    fixed = None if d.is_register(amount) else np.full(32, min(d.literal(amount) % 2**32, bits), dtype)
+
+    def function(value: Array, count: Array) -> Array:
+        shifted: Array = shift(value, np.minimum(count, bits).astype(dtype) if fixed is None else fixed)
+        return shifted
+
+    return lanewise(d, function, type, type, "u32", rule=moved(function))
 
 
 def _funnel(d: Decoder) -> Step:
@@ -152,7 +165,7 @@ def _funnel(d: Decoder) -> Step:
         shifted: Array = both << count >> 32 if left else both >> count
         return shifted.astype(np.uint32)
 
-    return lanewise(d, shift, d.need("b32"), "b32", "b32", "u32")
+    return lanewise(d, shift, d.need("b32"), "b32", "b32", "u32", rule=moved(shift, 2))
 
 
 def _extract(d: Decoder) -> Step:
@@ -166,7 +179,7 @@ def _extract(d: Decoder) -> Step:
         field = top >> np.minimum(bits - end + position, bits).astype(dtype)
         return np.where(length == 0, 0, field)
 
-    return lanewise(d, extract, type, type, "u32", "u32")
+    return lanewise(d, extract, type, type, "u32", "u32", rule=moved(extract))
 
 
 def _insert(d: Decoder) -> Step:
@@ -178,7 +191,7 @@ def _insert(d: Decoder) -> Step:
         inserted: Array = base & ~mask | field << position & mask
         return inserted
 
-    return lanewise(d, insert, type, type, type, "u32", "u32")
+    return lanewise(d, insert, type, type, type, "u32", "u32", rule=moved(insert, 2))
 
 
 def _lop3(d: Decoder) -> Step:
@@ -192,7 +205,9 @@ def _lop3(d: Decoder) -> Step:
                 result |= (a if term & 4 else ~a) & (b if term & 2 else ~b) & (c if term & 1 else ~c)
         return result
 
-    return compute(apply, d.target(operands[0], d.need("b32")), *(d.source(each, "b32") for each in operands[1:4]))
+    return compute(
+        apply, d.target(operands[0], d.need("b32")), *(d.source(each, "b32") for each in operands[1:4]), rule=by_bit
+    )
 
 
 def _count(d: Decoder) -> Step:
@@ -217,6 +232,40 @@ def _reverse(d: Decoder) -> Step:
     return lanewise(d, _exact(lambda value: int(f"{value:0{type[1:]}b}"[::-1], 2), type), type, type)
 
 
+def _multiply_24(d: Decoder) -> Step:
+    shift, type = 16 * (d.need("lo", "hi") == "hi"), d.need("u32", "s32")
+    multiply = _exact(lambda a, b, c=0: (a * b >> shift) + c, type)
+    types = [type] * (3 if d.name == "mad24" else 2)
+    return lanewise(d, lambda a, b, *c: multiply(a << 8 >> 8, b << 8 >> 8, *c), type, *types)
+
+
+def _dot_bytes(d: Decoder) -> Step:
+    first, second = (np.dtype(DTYPES[d.need("u32", "s32")].kind + "1") for _ in range(2))
+
+    def dot(a: Array, b: Array, c: Array) -> Array:
+        products = a.copy().view(first).astype(np.int32) * b.copy().view(second)
+        total: Array = products.reshape(32, 4).sum(axis=1).astype(np.uint32) + c
+        return total
+
+    return lanewise(d, dot, "b32", "b32", "b32", "b32")
+
+
+def _extend(d: Decoder) -> Step:
+    wrap, type = d.need("clamp", "wrap") == "wrap", d.need("u32", "s32")
+
+    def extend(value: Array, bits: Array) -> Array:
+        spare = (32 - (bits & 31 if wrap else np.minimum(bits, 32))).astype(value.dtype)
+        extended: Array = value << spare >> spare
+        return extended
+
+    return lanewise(d, extend, type, type, "u32", rule=moved(extend))
+
+
+def _mask(d: Decoder) -> Step:
+    limit: Function = (lambda n: n & 31) if d.need("clamp", "wrap") == "wrap" else lambda n: np.minimum(n, 32)
+    return lanewise(d, lambda at, width: (np.uint32(1) << limit(width)) - 1 << limit(at), d.need("b32"), "u32", "u32")
+
+
 def _setp(d: Decoder) -> Step:
     return comparison(d, _COMPARISONS[d.need(*_COMPARISONS)], d.need(*NUMBERS, *BITS))
 
@@ -228,7 +277,13 @@ DECODERS: dict[str, Callable[[Decoder], Step]] = {
     "neg": _simple(operator.neg, 1),
     "abs": _simple(np.abs, 1),
     "not": _simple(operator.invert, 1, (*BITS, "pred")),
+    "sad": _simple(lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c, 3),
     "mul": _mul,
+    "mul24": _multiply_24,
+    "mad24": _multiply_24,
+    "dp4a": _dot_bytes,
+    "szext": _extend,
+    "bmsk": _mask,
     "mad": _mad,
     "madc": _mad,
     "div": _divide,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tmabench.emulator.decoder import Decoder, Step
+from tmabench.emulator.instructions.poison import Rule, follow
 from tmabench.emulator.lanes import Array, Lanes, spread
 from tmabench.emulator.layout import Register
 
@@ -16,30 +17,37 @@ Function = Callable[..., Array]
 LOGIC: dict[str, Function] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 
-def lanewise(d: Decoder, function: Function, result: str, *types: str) -> Step:
+def lanewise(d: Decoder, function: Function, result: str, *types: str, rule: Rule | None = None) -> Step:
     """For an instruction whose operands are its result and then one source of each type."""
     target, *sources = d.operands(1 + len(types))
     registers = [d.source(source, type) for source, type in zip(sources, types, strict=True)]
-    return compute(function, d.target(target, result), *registers)
+    return compute(function, d.target(target, result), *registers, rule=rule)
 
 
-def compute(function: Function, target: Register, *sources: Register) -> Step:
-    size = target.size_bytes
+def compute(function: Function, target: Register, *sources: Register, rule: Rule | None = None) -> Step:
+    """With no `rule`, one undefined byte of a source spoils all of the result."""
+
+    def spoilt(warp: "Warp", poison: int) -> int:
+        return follow(warp, rule, target, sources) if rule else spread(poison, target.size_bytes)
 
     def general(warp: "Warp", lanes: Lanes) -> None:
         views, poison = warp.views, 0
         for _, row, _ in sources:
             poison |= warp.poison[row]
         values = function(*[views[view][row] for view, row, _ in sources])
-        warp.write(target, lanes, values, poison and spread(poison, size))
+        warp.write(target, lanes, values, poison and spoilt(warp, poison))
 
     if len(sources) != 2:
         return general
-    (view_a, a, _), (view_b, b, _) = sources
+    (view, row, _), (view_a, a, _), (view_b, b, _) = target, *sources
 
     def binary(warp: "Warp", lanes: Lanes) -> None:
-        views, poison = warp.views, warp.poison[a] | warp.poison[b]
-        warp.write(target, lanes, function(views[view_a][a], views[view_b][b]), poison and spread(poison, size))
+        views, poison = warp.views, warp.poison
+        values, undefined = function(views[view_a][a], views[view_b][b]), poison[a] | poison[b]
+        if lanes.whole and not undefined:  # Half of all steps end here, so it is worth saving the call.
+            views[view][row], poison[row] = values, 0
+        else:
+            warp.write(target, lanes, values, undefined and spoilt(warp, undefined))
 
     return binary
 

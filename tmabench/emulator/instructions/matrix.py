@@ -95,6 +95,8 @@ def _mma(d: Decoder) -> Step:
     for modifier in ("sync", "aligned", "row", "col"):
         d.need(modifier)
     d.converge()
+    if "f64" in d.modifiers:
+        return _mma_doubles(d)
     m, n, k_bytes, types = _shape_and_types(d)
     d.need(types[0])
     if (m, n) != (16, 8) or k_bytes not in (16, 32):
@@ -125,6 +127,33 @@ def _mma(d: Decoder) -> Step:
         poison = poison_of_results(poison) if any(poison) else poison
         for target, values, undefined in zip(targets, results, poison, strict=False):
             warp.write(target, lanes, values, undefined)
+
+    return step
+
+
+def _mma_doubles(d: Decoder) -> Step:
+    shapes = {"m8n8k4": (8, 4), "m16n8k4": (16, 4), "m16n8k8": (16, 8), "m16n8k16": (16, 16)}
+    m, k = shapes[d.need(*shapes)]
+    for _ in range(4):
+        d.need("f64")
+    results, *operands = d.operands(4)
+    targets = [d.target(name, "f64") for name in d.vector(results, m // 4)]
+    a, b, c = (
+        [d.source(name, "f64") for name in d.vector(operand, count)]
+        for operand, count in zip(operands, (m * k // 32, k // 4, m // 4), strict=True)
+    )
+
+    def product(read: Callable[[Register], Array]) -> Array:
+        """A register holds 8 rows by 4 of K. They go down the rows first, and then along K."""
+        left = np.array([read(each) for each in a]).reshape(k // 4, m, 4).swapaxes(0, 1).reshape(m, k)
+        right = np.array([read(each) for each in b]).reshape(k // 4, 8, 4).swapaxes(0, 1).reshape(8, k)
+        total: Array = (left @ right.T).reshape(-1, 32, 2).swapaxes(1, 2).reshape(-1, 32) + [read(each) for each in c]
+        return total
+
+    def step(warp: "Warp", lanes: Lanes) -> None:
+        spoilt = product(lambda each: np.where(lanes_of(poisoned_lanes(warp.poison[each.row])).mask, np.nan, 0))
+        for target, values, flags in zip(targets, product(warp.read), np.isnan(spoilt), strict=True):
+            warp.write(target, lanes, values, bits_of(flags) * PLANES[8])
 
     return step
 

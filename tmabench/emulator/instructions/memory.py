@@ -198,6 +198,24 @@ def _stmatrix(d: Decoder) -> Step:
     return step
 
 
+def _movmatrix(d: Decoder) -> Step:
+    for modifier in ("sync", "aligned", "m8n8", "trans", "b16"):
+        d.need(modifier)
+    d.converge()
+    target, source = d.target(d.operands(2)[0], "b32"), d.source(d.operands(2)[1], "b32")
+
+    def transposed(data: Array) -> Array:
+        return np.ascontiguousarray(data.reshape(8, 8, 2).swapaxes(0, 1)).reshape(32, 4)
+
+    def step(warp: "Warp", lanes: Lanes) -> None:
+        _check_whole(warp, lanes)
+        data, undefined = gather(warp, [source], lanes)
+        flags = None if undefined is None else transposed(undefined)
+        scatter(warp, [target], lanes, transposed(data).view(np.uint32), flags)
+
+    return step
+
+
 def _prefetch(d: Decoder) -> Step:
     """A prefetch never faults, and changes no value."""
     spaces.take_space(d)
@@ -211,5 +229,6 @@ DECODERS: dict[str, Callable[[Decoder], Step]] = {
     "st": _st,
     "ldmatrix": _ldmatrix,
     "stmatrix": _stmatrix,
+    "movmatrix": _movmatrix,
     "prefetch": _prefetch,
 }

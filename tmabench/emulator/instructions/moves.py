@@ -30,6 +30,7 @@ _CYCLES_A_READ = 500  # Time is not modelled. It only has to pass, so that a spi
 def _mov(d: Decoder) -> Step:
     type = d.need(*DTYPES)
     to, source = d.operands(2)
+    d.is_copy = isinstance(source, tuple) or d.is_register(source)
     if isinstance(source, tuple) and len(source) > 1:
         return _pack(d.target(to, type), [d.source(name, _part(d, type, source)) for name in source])
     if isinstance(to, tuple) and len(to) > 1:
@@ -37,7 +38,6 @@ def _mov(d: Decoder) -> Step:
     target = d.target(to, type)
     if source in _CLOCKS:
         return _read_clock(target)
-    d.is_copy = d.is_register(source)
     view, row, _ = d.source(source, type)
     return lambda warp, lanes: warp.write(target, lanes, warp.views[view][row], warp.poison[row])
 

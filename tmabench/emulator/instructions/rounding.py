@@ -1,5 +1,8 @@
 """Narrowing doubles to PTX's floating types, in each rounding mode."""
 
+import math
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import ml_dtypes
@@ -38,6 +41,21 @@ def narrow(values: Array, dtype: np.dtype[Any], mode: str = "rn") -> Array:
     bits = nearest.view(f"u{dtype.itemsize}")
     stepped = np.where(np.abs(back) > np.abs(values), bits - 1, bits + 1)
     return np.where(wrong, stepped, bits).view(dtype)
+
+
+def exactly(function: Callable[..., Any], mode: str) -> Callable[..., Array]:
+    """An operation on doubles, done in fractions and rounded once. Nothing wider than a double could hold it."""
+
+    def apply(*sources: Array) -> Array:
+        result: Array = function(*sources)
+        for lane in np.flatnonzero((np.abs(result) < 1e308) & np.isfinite(sources).all(axis=0)).tolist():
+            if exact := function(*(Fraction(source.item(lane)) for source in sources)):
+                nearest, up = float(exact), mode == "rp" or (mode == "rz" and exact < 0)
+                wrong = mode != "rn" and (nearest < exact if up else nearest > exact)
+                result[lane] = math.nextafter(nearest, math.inf if up else -math.inf) if wrong else nearest
+        return result
+
+    return apply
 
 
 def flush(values: Array) -> Array:

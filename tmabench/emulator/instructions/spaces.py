@@ -73,7 +73,8 @@ def load(
         parameters = warp.machine.parameters
         values = parameters[_private_bytes(warp, addresses, size, len(parameters))]
     else:
-        values = warp.local[lanes.index[:, None], _private_bytes(warp, addresses, size, warp.local.shape[1])]
+        index = lanes.index[:, None], _private_bytes(warp, addresses, size, warp.local.shape[1])
+        values, undefined = warp.local[index], warp.local_undefined[index]
     return values, undefined
 
 
@@ -94,7 +95,8 @@ def store(warp: "Warp", space: str, addresses: Array, lanes: Lanes, values: Arra
             warp.machine.bank_conflicts += footprint.conflicts
             memory.store(footprint.units, size, part, None if undefined is None else undefined[footprint.chosen])
     elif space == "local":
-        warp.local[lanes.index[:, None], _private_bytes(warp, addresses, size, warp.local.shape[1])] = values
+        index = lanes.index[:, None], _private_bytes(warp, addresses, size, warp.local.shape[1])
+        warp.local[index], warp.local_undefined[index] = values, False if undefined is None else undefined
     else:
         raise warp.fault("out-of-bounds", "writes to the kernel's parameters")
 
