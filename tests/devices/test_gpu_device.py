@@ -46,7 +46,7 @@ class CopyThatIsWrongWhenSmall(Copy):
         return inputs["a"] + (problem != CASE.problem)
 
 
-def test_a_trial_is_checked_timed_on_a_cold_cache_and_unloaded(double):
+def test_a_trial_is_checked_timed_on_a_cold_cache(double):
     """Lines loaded with evict_last outlive a plain flush, so they are reset before every one."""
     device = double.device()
     hinted, by_triton = variant(hint_a="evict_last"), variant(backend="triton")
@@ -57,8 +57,10 @@ def test_a_trial_is_checked_timed_on_a_cold_cache_and_unloaded(double):
     assert trial.resources.ptx_hash == key_of(hinted)
     each_sample = ["reset-l2", "flush", f"sample {key_of(hinted)}"]
     seen = events(double, "load", "reset-l2", "flush", "sample", "unload", "refused")
-    assert seen == ["load", *each_sample * len(trial.samples_ms), "unload"]
+    assert seen == ["load", *each_sample * len(trial.samples_ms)]
     assert device.attempt(by_triton).status == "ok"
+    assert events(double, "load", "unload") == ["load", "load", "unload"]  # The faster stays, as the pacer.
+    assert device.spent.building_s > 0 and device.spent.checking_s > 0 and device.spent.timing_s > 0
 
 
 def test_a_slow_variant_is_dropped_early_but_not_by_another_shapes_best(double):

@@ -5,19 +5,20 @@ It isn't `multiprocessing`, whose children either inherit CUDA's state or import
 
 import contextlib
 import fcntl
+import importlib
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_START = "import sys; sys.path[:] = sys.argv[3:]; from tmabench.devices.child import serve; serve(*sys.argv[1:3])"
+_START = "import sys; sys.path[:] = sys.argv[4:]; from tmabench.devices.child import serve; serve(*sys.argv[1:4])"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 _parent: Connection | None = None  # Set in a child.
@@ -32,11 +33,16 @@ class ChildLost(RuntimeError):
 
 
 class Child:
-    def __init__(self, environment: Mapping[str, str] | None = None, niceness: int = 0) -> None:
+    """It imports the modules in `preload` at once, so that its first call need not wait for them."""
+
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, niceness: int = 0, preload: Sequence[str] = ()
+    ) -> None:
         self.note: object = None  # The last that the current call gave to `report_progress`.
         self._connection, theirs = Pipe()
+        arguments = (theirs.fileno(), os.getpid(), " ".join(preload), *sys.path)
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+            [sys.executable, "-c", _START, *map(str, arguments)],
             stdin=subprocess.PIPE,  # Never written to: see `_die_with_parent`.
             stdout=2,  # The parent's own may be a JSON document.
             pass_fds=[theirs.fileno()],
@@ -96,10 +102,13 @@ def report_progress(note: object = None) -> None:
         _parent.send(("progress", note))
 
 
-def serve(descriptor: str, parent_id: str) -> None:
+def serve(descriptor: str, parent_id: str, preload: str) -> None:
     global _parent
     _die_with_parent(int(parent_id))
     _parent = Connection(int(descriptor))
+    for name in preload.split():
+        with contextlib.suppress(Exception):  # The call that needs it will say why.
+            importlib.import_module(name)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             _parent.send_bytes(_answer(_parent.recv_bytes()))

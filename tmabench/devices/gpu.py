@@ -1,14 +1,16 @@
 """The device that measures: builds in a pool, ahead of one worker that checks and times on the GPU."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from tmabench.devices.child import Child
+from tmabench.devices.ledger import Ledger
 from tmabench.devices.offline import Built
 from tmabench.devices.pool import BuildPool, cores
 from tmabench.devices.probe import GpuProbe, probe_gpu
 from tmabench.devices.sampling import PROTOCOL, Effort
-from tmabench.devices.station import Station
-from tmabench.devices.trial import DeviceError, Identity, Trial
+from tmabench.devices.station import BASELINE, PACER, Standing, Station
+from tmabench.devices.trial import Device, DeviceError, Identity, Spent, Trial
 from tmabench.devices.worker import RuntimeFactory, Worker, WorkerFailed
 from tmabench.kernels import Case, Config, Variant
 
@@ -16,7 +18,7 @@ _LOAD_S = 300.0  # For a case's references, and the vendor's own search for a ba
 _SLOWEST = 1000  # A step of a trial may take this many times the case's roofline, beyond the fixed deadline.
 
 
-class GpuDevice:
+class GpuDevice(Device):
     """Raises `DeviceError` if there is no Hopper GPU, or Torch can't use it."""
 
     def __init__(
@@ -31,47 +33,56 @@ class GpuDevice:
             raise DeviceError(probe.reason)
         self.identity = Identity("gpu", probe.name, probe.driver, PROTOCOL, probe.gpu.chip)
         self.effort = effort or Effort()
-        self._best_ms: dict[Case, float] = {}
+        self._standings: dict[Case, Standing] = {}
         self._unloadable: dict[Case, WorkerFailed] = {}
-        self.worker = Worker(probe.gpu, self.effort, runtime)
-        self.worker.start()
+        self._searching: tuple[Child, Case] | None = None  # The process that has a case loaded, with no baseline.
+        self._ledger = Ledger()
+        self.worker = Worker(probe.gpu, self.effort, runtime, self._ledger)
         # The worker and the search each keep a core, and come first.
         self.pool = BuildPool(processes or max(2, cores() - 2), niceness=5)
-        self.lookahead = min(self.pool.size, 8)
+        self.lookahead = min(self.pool.size, 12)
+        try:
+            if self.pool.size < cores() - 1:
+                self.pool.warm()
+            self.worker.start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def spent(self) -> Spent:
+        return self._ledger.spent
 
     def prepare(self, variants: Iterable[Variant]) -> None:
         self.pool.prepare(variants)
 
+    def first_built(self, variants: Sequence[Variant]) -> Variant:
+        with self._ledger.charging("building_s"):
+            return self.pool.first_built(variants)
+
     def attempt(self, variant: Variant) -> Trial:
-        built, case = self.pool.build(variant), variant.case
-        if not built.build:
-            return built.trial
-        try:
-            self._load(case)
-            trial = self.worker.call(self._deadline_s(case), Station.attempt, built, self._best_ms.get(case))
-        except WorkerFailed as failure:
-            return _failed(built, failure)
-        if trial.time_ms is not None:
-            self._best_ms[case] = min(trial.time_ms, self._best_ms.get(case, trial.time_ms))
-        return trial
+        (built,) = self._build_all([variant])
+        return self._attempt(built) if built.ok else built.trial
 
     def compare(self, case: Case, configs: Sequence[Config]) -> list[Trial]:
         """A trial a config, in order: each checked on the GPU, and timed in turns with the others and the baseline."""
-        return self._compare(case, self._build_all(case, configs))
+        return self._compare(case, self._build_all([Variant(case, config) for config in configs]))
 
-    def final_round(self, case: Case, configs: Sequence[Config]) -> list[Trial]:
+    def start_final_round(self, case: Case, configs: Sequence[Config]) -> Callable[[], list[Trial]]:
         self.pool.forget(case)
-        builts = self._build_all(case, configs)
-        inspections = [self.pool.start_inspecting(built.trial.variant) for built in builts]
-        trials = self._compare(case, builts)  # Meanwhile, so that the GPU doesn't cool.
-        return [_merged(trial, each.result().trial) for trial, each in zip(trials, inspections, strict=True)]
+        variants = [Variant(case, config) for config in configs]
+        builts = self._build_all(variants)
+        inspections = [self.pool.start_inspecting(variant) for variant in variants]
+        trials = self._compare(case, builts)
+        return lambda: [_merged(trial, each.result().trial) for trial, each in zip(trials, inspections, strict=True)]
 
     def verify_all(self, variants: Iterable[Variant]) -> Iterator[Trial]:
-        return (self.check(built, built.trial.variant.case) for built in self.pool.inspect(variants))
+        inspected = self._ledger.charge_each("checking_s", self.pool.inspect(variants))
+        return (self.check(built, built.trial.variant.case) for built in inspected)
 
     def check(self, built: Built, case: Case, replays: int = 0) -> Trial:
         """Checks a build's result on any case that it serves, and then `replays` more times to shake out races."""
-        if not built.build:
+        if not built.ok:
             return built.trial
         try:
             self._load(case)
@@ -79,43 +90,62 @@ class GpuDevice:
         except WorkerFailed as failure:
             return _failed(built, failure)
 
+    def restart(self) -> None:
+        self.worker.stop()
+
     def close(self) -> None:
         self.worker.close()
         self.pool.close()
 
-    def _build_all(self, case: Case, configs: Sequence[Config]) -> list[Built]:
-        variants = [Variant(case, config) for config in configs]
-        self.pool.prepare(variants)
-        return [self.pool.build(variant) for variant in variants]
+    def _build_all(self, variants: Sequence[Variant]) -> list[Built]:
+        with self._ledger.charging("building_s"):
+            self.pool.prepare(variants)
+            return [self.pool.build(variant) for variant in variants]
+
+    def _attempt(self, built: Built) -> Trial:
+        case = built.trial.variant.case
+        standing = self._standings.get(case, Standing())
+        try:
+            self._load(case)
+            trial = self.worker.call(self._deadline_s(case), Station.attempt, built, standing)
+        except WorkerFailed as failure:
+            # The next worker has no pacer, so this is tried again only once.
+            return self._attempt(built) if failure.note == PACER else _failed(built, failure)
+        self._standings[case] = standing.after(trial)
+        return trial
 
     def _load(self, case: Case) -> None:
         """A case that doesn't fit in memory costs one worker, and not one a trial."""
-        if case not in self._unloadable:
+        if case in self._unloadable:
+            raise self._unloadable[case].with_traceback(None)
+        if (wanted := (self.worker.start(), case)) != self._searching:
             try:
-                return self.worker.call(_LOAD_S, Station.load, case, with_baseline=False)
+                self.worker.call(_LOAD_S, Station.load, case, with_baseline=False)
             except WorkerFailed as failure:
                 self._unloadable[case] = failure
-        raise self._unloadable[case].with_traceback(None)
+                raise
+            self._searching = wanted
 
     def _compare(self, case: Case, builts: Sequence[Built]) -> list[Trial]:
         """If a variant or the baseline takes the worker down, the round starts again without it."""
         trials = [built.trial for built in builts]
-        places = [place for place, built in enumerate(builts) if built.build]
-        with_baseline = True
+        places = [place for place, built in enumerate(builts) if built.ok]
+        lost: tuple[str, ...] = ()  # Why there is no baseline.
+        self._searching = None
         while places:
             try:
-                self.worker.call(_LOAD_S, Station.load, case, with_baseline)
+                self.worker.call(_LOAD_S, Station.load, case, with_baseline=not lost)
                 timed = self.worker.call(self._deadline_s(case), Station.compare, [builts[place] for place in places])
             except WorkerFailed as failure:
-                if failure.note is None and with_baseline:
-                    with_baseline = False
+                if failure.note == BASELINE:
+                    lost = (f"the baseline failed, and so has no time: {failure.reason}",)
                     continue
                 for place in [places[failure.note]] if isinstance(failure.note, int) else places.copy():
                     trials[place] = _failed(builts[place], failure)
                     places.remove(place)
             else:
                 for place, trial in zip(places, timed, strict=True):
-                    trials[place] = trial
+                    trials[place] = dataclasses.replace(trial, warnings=trial.warnings + lost)
                 break
         return trials
 
@@ -124,8 +154,10 @@ class GpuDevice:
 
 
 def _failed(built: Built, failure: WorkerFailed) -> Trial:
-    where = "" if isinstance(failure.note, int) else "in making the case's tensors: "
-    return dataclasses.replace(built.trial, status=failure.status, reason=where + failure.reason)
+    launched = isinstance(failure.note, int)
+    reason = failure.reason if launched else f"in making the case's tensors: {failure.reason}"
+    blameless = not launched or "out of memory" in reason
+    return dataclasses.replace(built.trial, status=failure.status, reason=reason, blameless=blameless)
 
 
 def _merged(timed: Trial, inspected: Trial) -> Trial:
@@ -134,4 +166,10 @@ def _merged(timed: Trial, inspected: Trial) -> Trial:
         return timed
     if inspected.status != "ok":
         return inspected
-    return dataclasses.replace(timed, bank_conflicts=inspected.bank_conflicts)
+    return dataclasses.replace(
+        timed,
+        resources=inspected.resources,
+        bank_conflicts=inspected.bank_conflicts,
+        hazard_checked=inspected.hazard_checked,
+        warnings=tuple(dict.fromkeys(timed.warnings + inspected.warnings)),
+    )

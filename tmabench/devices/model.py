@@ -1,38 +1,55 @@
 """The device for machines with no Hopper GPU: real builds and real checks, but only estimates of time."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tmabench.devices.estimate import PROTOCOL, estimate_ms
+from tmabench.devices.ledger import Ledger
 from tmabench.devices.pool import BuildPool, cores
-from tmabench.devices.trial import Identity, Trial
+from tmabench.devices.trial import Device, Identity, Spent, Trial
 from tmabench.hopper import H100_SXM, Chip
 from tmabench.kernels import Case, Config, Variant
 
 
-class ModelDevice:
+class ModelDevice(Device):
+    """It has no estimate for a user's variant, so an attempt checks that in the emulator instead."""
+
     def __init__(self, chip: Chip = H100_SXM, processes: int | None = None) -> None:
         self.identity = Identity("model", None, None, PROTOCOL, chip)
         self._pool = BuildPool(processes or cores())
+        self._ledger = Ledger()
         self.lookahead = 2 * self._pool.size
+
+    @property
+    def spent(self) -> Spent:
+        return self._ledger.spent
 
     def prepare(self, variants: Iterable[Variant]) -> None:
         self._pool.prepare(variants)
 
-    def attempt(self, variant: Variant) -> Trial:
-        return self._estimated(self._pool.build(variant).trial)
+    def first_built(self, variants: Sequence[Variant]) -> Variant:
+        return variants[0]
 
-    def final_round(self, case: Case, configs: Sequence[Config]) -> list[Trial]:
+    def attempt(self, variant: Variant) -> Trial:
+        with self._ledger.charging("building_s"):
+            trial = self._pool.build(variant).trial
+        return self._estimated(trial) if variant.case.workload.built_in else next(self.verify_all([variant]))
+
+    def start_final_round(self, case: Case, configs: Sequence[Config]) -> Callable[[], list[Trial]]:
         self._pool.forget(case)
-        return [self._estimated(trial) for trial in self.verify_all(Variant(case, config) for config in configs)]
+        inspections = [self._pool.start_inspecting(Variant(case, config)) for config in configs]
+        return lambda: [self._estimated(inspection.result().trial) for inspection in inspections]
 
     def verify_all(self, variants: Iterable[Variant]) -> Iterator[Trial]:
-        return (built.trial for built in self._pool.inspect(variants))
+        return (built.trial for built in self._ledger.charge_each("checking_s", self._pool.inspect(variants)))
+
+    def restart(self) -> None:
+        """An estimate is the same in any process."""
 
     def close(self) -> None:
         self._pool.close()
 
     def _estimated(self, trial: Trial) -> Trial:
-        if trial.status != "ok":
+        if trial.status != "ok" or not trial.variant.case.workload.built_in:
             return trial
         return dataclasses.replace(trial, estimate_ms=estimate_ms(trial.variant, self.identity.chip))

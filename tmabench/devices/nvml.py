@@ -1,5 +1,6 @@
 """Reads a GPU's state through NVML, and never changes it. Where NVML is missing, nothing is recorded."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -15,6 +16,8 @@ _THROTTLE_REASONS = {
     0x040: "hardware-thermal",
     0x080: "power-brake",
 }
+# A busy H100 sits at its power cap, and locked clocks are someone's choice. These are neither.
+_ABNORMAL = ("hardware-slowdown", "software-thermal", "hardware-thermal", "power-brake")
 
 
 def driver_version() -> str | None:
@@ -38,6 +41,25 @@ def read_conditions(uuid: str) -> Conditions | None:
         )
     except nvml.NVMLError:
         return None
+
+
+def find_disturbance(uuid: str, conditions: Conditions | None) -> str | None:
+    """Why this GPU's times may be too long, asked by a process that is using it."""
+    if not (nvml := _library()):
+        return None
+    causes = []
+    with contextlib.suppress(nvml.NVMLError):
+        # Only the count is of use: in a container, the ids are the host's.
+        if len({process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(_handle(uuid))}) > 1:
+            causes.append("shared with another process")
+    reasons = conditions.throttle_reasons if conditions else ()
+    causes += [f"throttled ({reason})" for reason in reasons if reason in _ABNORMAL]
+    if "power-cap" in reasons:
+        with contextlib.suppress(nvml.NVMLError):
+            limit_mw = nvml.nvmlDeviceGetEnforcedPowerLimit(_handle(uuid))
+            if limit_mw < nvml.nvmlDeviceGetPowerManagementDefaultLimit(_handle(uuid)):
+                causes.append(f"throttled (its power limit is lowered to {limit_mw / 1e3:.0f} W)")
+    return f"the GPU was {' and '.join(causes)}" if causes else None
 
 
 @functools.cache

@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tmabench.devices.trial import Resources, Status, Trial
 from tmabench.hopper import Kernel, RuleError
 from tmabench.kernels import Case, Variant
-from tmabench.toolchain import Build, BuildError, TritonProgram, build, cached, check_sass, content_hash
+from tmabench.toolchain import Build, BuildError, TritonProgram, build, cached, check_sass, content_hash, disassemble
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,10 @@ class Built:
     trial: Trial
     build: Build | None = None
     by_triton: bool = False  # On a GPU, Triton launches it.
+
+    @property
+    def ok(self) -> bool:
+        return self.trial.status == "ok"
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,16 @@ def inspect_variant(variant: Variant) -> Built:
             check_sass(built.build.kernel.ptx, built.build.binary.cubin)
         except BuildError as error:
             return Built(dataclasses.replace(built.trial, status="build-failed", reason=str(error)))
+        built = dataclasses.replace(built, trial=with_sass_hash(built.trial, [built.build.binary.cubin]))
     return _emulate(built)
+
+
+def with_sass_hash(trial: Trial, cubins: Sequence[bytes]) -> Trial:
+    """The instructions alone are hashed: not names, nor the lines of the source."""
+    assert trial.resources
+    instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", "".join(map(disassemble, cubins)))
+    resources = dataclasses.replace(trial.resources, sass_hash=content_hash("\n".join(instructions))[:16])
+    return dataclasses.replace(trial, resources=resources)
 
 
 def check_in_emulator(variant: Variant) -> Trial:
@@ -70,6 +85,7 @@ def _emulate(built: Built) -> Built:
         bank_conflicts=verdict.bank_conflicts,
         checked="emulator",
         checked_problem=small.name,
+        hazard_checked=verdict.status == "ok",
     )
     return dataclasses.replace(built, trial=trial) if trial.status == "ok" else Built(trial)
 

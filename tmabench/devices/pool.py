@@ -3,13 +3,13 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from tmabench.devices.child import Child, ChildLost
 from tmabench.devices.offline import Built, build_variant, inspect_variant
-from tmabench.devices.trial import Trial
+from tmabench.devices.trial import CLOSED, DeviceError, Trial
 from tmabench.kernels import Case, Variant
 
 T = TypeVar("T")
@@ -35,19 +35,36 @@ class BuildPool:
         self._idle: list[Child] = []
         self._closed = False
 
-    def prepare(self, variants: Iterable[Variant]) -> None:
-        for variant in variants:
-            if variant not in self._prepared:
-                self._prepared[variant] = self._threads.submit(self._try, build_variant, variant)
+    def warm(self) -> None:
+        """Starts every process now, to import Triton while something else is waited for."""
+        with self._lock:
+            while len(self._children) < self.size:
+                self._idle.append(self._start_child(preload=["triton"]))
+
+    def prepare(self, variants: Iterable[Variant]) -> list[Future[Built]]:
+        variants = list(variants)
+        with self._lock:
+            for variant in variants:
+                if variant not in self._prepared:
+                    self._prepared[variant] = self._threads.submit(self._try, build_variant, variant)
+            return [self._prepared[variant] for variant in variants]
+
+    def first_built(self, variants: Sequence[Variant]) -> Variant:
+        builds = self.prepare(variants)
+        done = wait(builds, return_when=FIRST_COMPLETED).done
+        return next(variant for variant, build in zip(variants, builds, strict=True) if build in done)
 
     def build(self, variant: Variant) -> Built:
-        self.prepare([variant])
-        return self._prepared.pop(variant).result()
+        (build,) = self.prepare([variant])
+        with self._lock:
+            self._prepared.pop(variant, None)
+        return build.result()
 
     def forget(self, case: Case) -> None:
         """Drops the builds that this case's search prepared and never asked for."""
-        for variant in [variant for variant in self._prepared if variant.case == case]:
-            self._prepared.pop(variant).cancel()
+        with self._lock:
+            for variant in [variant for variant in self._prepared if variant.case == case]:
+                self._prepared.pop(variant).cancel()
 
     def start_inspecting(self, variant: Variant) -> Future[Built]:
         return self._threads.submit(self._try, inspect_variant, variant)
@@ -67,7 +84,7 @@ class BuildPool:
             yield started.popleft().result()
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        """Work that is queued isn't cancelled, which `wait` would never notice: it raises `DeviceError` at once."""
         with self._lock:
             self._closed = True
         for child in self._children:
@@ -86,6 +103,10 @@ class BuildPool:
         child = self._take_child()
         try:
             return child.call(function, *arguments, deadline_s=_DEADLINE_S)
+        except ChildLost:
+            if self._closed:
+                raise DeviceError(CLOSED) from None
+            raise
         finally:
             with self._lock:
                 self._idle.append(child)
@@ -94,10 +115,12 @@ class BuildPool:
         """The one used last, since it has the most modules imported."""
         with self._lock:
             if self._closed:
-                raise RuntimeError("the device is closed")
+                raise DeviceError(CLOSED)
             while self._idle:
                 if (child := self._idle.pop()).alive:
                     return child
-            child = Child({"CUDA_VISIBLE_DEVICES": ""}, self._niceness)
-            self._children.append(child)
-            return child
+            return self._start_child()
+
+    def _start_child(self, preload: Sequence[str] = ()) -> Child:
+        self._children.append(Child({"CUDA_VISIBLE_DEVICES": ""}, self._niceness, preload))
+        return self._children[-1]

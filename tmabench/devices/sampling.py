@@ -1,5 +1,6 @@
 """How many launches make a sample, and how many samples a figure: pure rules."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -13,6 +14,10 @@ PROTOCOL = "cold-graph-1"  # Change it with anything that changes what a time me
 _LAUNCH_FLOOR_MS = 0.003  # About the least that a kernel in a graph takes.
 _BUFFER_CAP_BYTES = 8 << 30
 _ABOVE_PEAK = 1.25  # Boost clocks beat the quoted peak by 8%, and a sample's last writes stay in L2.
+_TIE = 0.01
+_ROUGH_NOISE = 0.05
+_MOST_SAMPLES = 25  # Of one variant, in a search.
+_LEAST_TURNS, _MOST_TURNS = 8, 200
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Effort:
     most_launches: int = 64  # In a sample.
     search_ms: float = 40.0  # Of samples, for a contender in a search.
     warm_s: float = 3.0  # Under load, clocks swing for about this long.
-    round_s: float = 0.8  # Of alternating samples, in a final round.
+    round_s: float = 1.6  # The most for a final round's samples. One that settles early takes a quarter of it.
     deadline_s: float = 20.0  # For one step of a trial. Triton's first launch compiles C within it.
 
 
@@ -35,25 +40,57 @@ def launches_per_sample(case: Case, chip: Chip, effort: Effort) -> int:
     return max(2, min(math.ceil(max(for_time, for_cache)), effort.most_launches, _BUFFER_CAP_BYTES // set_bytes))
 
 
-def search_is_done(samples_ms: Sequence[float], best_ms: float | None, launches: int, effort: Effort) -> bool:
-    """Whether a search knows enough of a variant. Samples are for one launch; `best_ms` is the case's best so far."""
+def search_is_done(
+    samples_ms: Sequence[float], best_ms: float | None, known_noise: float | None, launches: int, effort: Effort
+) -> bool:
+    """Whether a search knows enough of a variant. Samples are for one launch; `best_ms` is the case's best so far.
+
+    `known_noise` is that of earlier samples on this case. Without it, more samples are needed to judge the noise.
+    """
     count = len(samples_ms)
     if count < 2:
         return False
-    # Noise only adds time, so even a variant's fastest sample can show that it has lost.
-    behind = min(samples_ms) / best_ms if best_ms else 1.0
-    if behind > 1.25:
+    # A disturbance only adds time, so even a variant's fastest sample can show that it has lost.
+    if best_ms and min(samples_ms) > best_ms * (1.02 + 4 * (_ROUGH_NOISE if known_noise is None else known_noise)):
         return True
-    if count < 3:
+    if count >= _MOST_SAMPLES or (count >= 3 and launches * sum(samples_ms) >= effort.search_ms):
+        return True
+    if count < (7 if known_noise is None else 3):
         return False
-    if behind > 1.05 or count >= 15 or launches * sum(samples_ms) >= effort.search_ms:
+    reach = _reach(max(noise(samples_ms), known_noise or 0.0), count)
+    return reach <= _TIE or bool(best_ms and statistics.median(samples_ms) * (1 - reach) > best_ms * (1 + _TIE))
+
+
+def round_is_done(samples_ms: Sequence[Sequence[float]], elapsed_s: float, effort: Effort) -> bool:
+    """Whether a round has settled. Each entrant has one sample a turn.
+
+    It has once the leader's time is known to half a tie, and each other entrant has parted from it or is known as well.
+    """
+    turns = len(samples_ms[0])
+    if turns < _LEAST_TURNS or (elapsed_s < effort.round_s / 4 and turns < _MOST_TURNS):
+        return False
+    if turns >= _MOST_TURNS or elapsed_s >= effort.round_s:
         return True
-    return count >= 7 and spread(samples_ms) < 0.005
+    if turns % 4:  # Judging takes time, in which the GPU is idle.
+        return False
+    leader = min(samples_ms, key=statistics.median)
+    for samples in samples_ms:
+        # A ratio within a turn is free of drift.
+        series = leader if samples is leader else [ours / theirs for ours, theirs in zip(samples, leader, strict=True)]
+        reach = _reach(noise(series), turns)
+        if reach > _TIE / 2 and (samples is leader or statistics.median(series) - 1 <= reach):
+            return False
+    return True
 
 
-def round_is_done(turns: int, elapsed_s: float, effort: Effort) -> bool:
-    """A turn is one sample of each entrant."""
-    return turns >= 200 or (turns >= 7 and elapsed_s >= effort.round_s)
+def noise(samples: Sequence[float]) -> float:
+    """The standard deviation as a share, judged by the steps between samples, so that drift and spikes don't count."""
+    return statistics.median(abs(math.log(after / before)) for before, after in itertools.pairwise(samples)) / 0.954
+
+
+def _reach(deviation: float, count: int) -> float:
+    """Half the width of a median's 95% interval."""
+    return 2.46 * deviation / math.sqrt(count)
 
 
 def turn_order(entrants: int, turn: int) -> list[int]:

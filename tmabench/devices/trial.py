@@ -1,13 +1,15 @@
 """A trial is what a device found out about one variant."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from tmabench.hopper import Chip
 from tmabench.kernels import Case, Config, Variant
 
 Status = Literal["ok", "build-failed", "wrong", "fault", "timeout"]
+
+CLOSED = "the device is closed"
 
 
 class DeviceError(RuntimeError):
@@ -23,6 +25,7 @@ class Resources:
     threads: int
     ptx_hash: str
     cubin_hash: str
+    sass_hash: str | None = None  # Of the instructions alone. Only a variant whose SASS was checked has one.
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,11 @@ class Conditions:
 
 @dataclass(frozen=True)
 class Spent:
-    """Where a device's wall time went. Work done ahead, in the background, costs none."""
+    """Where a device's calls have taken their time. Work done ahead, in the background, costs none."""
 
-    building_s: float = 0.0
-    checking_s: float = 0.0
+    building_s: float = 0.0  # Blocked on a build.
+    checking_s: float = 0.0  # Making references, loading, capturing and comparing; or blocked on the emulator.
     timing_s: float = 0.0
-    waiting_s: float = 0.0  # For a new worker, a case's tensors, or a hung kernel's deadline.
-
-    def __add__(self, other: "Spent") -> "Spent":
-        return Spent(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
-
-    def __truediv__(self, parts: int) -> "Spent":
-        return Spent(*(seconds / parts for seconds in astuple(self)))
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,8 @@ class Trial:
     hazard_checked: bool = False  # The emulator ran it, and found no hazard.
     warnings: tuple[str, ...] = ()  # What a user should know of a variant that still counts.
     disturbed: str | None = None  # Why its time may be too long: the GPU was shared, or throttled.
-    spent: Spent = field(default=Spent(), compare=False)  # A round's time is shared equally among its trials.
+    drift: float | None = None  # In a search: how many times slower the GPU ran than for the case's first trial.
+    blameless: bool = False  # The failure is the case's, or the machine's, so the variant deserves another try.
 
 
 @dataclass(frozen=True)
@@ -88,24 +85,31 @@ class Identity:
 class Device(Protocol):
     """A variant's failure is a trial with that status, never an exception."""
 
-    @property
-    def identity(self) -> Identity: ...
+    identity: Identity
+    lookahead: int  # How many variants to keep prepared ahead of the one being tried.
 
     @property
-    def lookahead(self) -> int:
-        """How many variants to keep prepared ahead of the one being tried."""
+    def spent(self) -> Spent:
+        """So far. The rest of a run's time is waiting: for the search, a new worker, or a hung kernel's deadline."""
 
     def prepare(self, variants: Iterable[Variant]) -> None:
-        """Starts building these in the background."""
+        """Starts building these in the background. Another thread may call this at any time."""
+
+    def first_built(self, variants: Sequence[Variant]) -> Variant:
+        """The one of these to attempt next. A GPU waits for any to be built; the model keeps to their order."""
 
     def attempt(self, variant: Variant) -> Trial:
         """One step of a search. A GPU builds, checks, times and checks again; the model builds and estimates."""
 
-    def final_round(self, case: Case, configs: Sequence[Config]) -> list[Trial]:
-        """The figures to report, a trial a config, in order. Each gets the SASS check and the emulator's.
+    def start_final_round(self, case: Case, configs: Sequence[Config]) -> Callable[[], list[Trial]]:
+        """Returns once the device is free again. Any thread may then call the result, to wait for the checks.
 
-        A GPU then times them again, alternating with each other and with the baseline.
+        It gives the figures to report, a trial a config, in order. Each gets the SASS check and the emulator's, and
+        a GPU times them again, alternating with each other and with the baseline.
         """
+
+    def final_round(self, case: Case, configs: Sequence[Config]) -> list[Trial]:
+        return self.start_final_round(case, configs)()
 
     def verify_all(self, variants: Iterable[Variant]) -> Iterator[Trial]:
         """Every check and no timing: the build, its SASS, the emulator and, on a GPU, the result there too.
@@ -113,5 +117,8 @@ class Device(Protocol):
         The variants are checked in parallel, and their trials come in order.
         """
 
+    def restart(self) -> None:
+        """What follows is timed in a new process, on new buffers."""
+
     def close(self) -> None:
-        """Ends every process that the device started."""
+        """Ends every process that the device started. A call that another thread is in raises `DeviceError`."""

@@ -1,13 +1,17 @@
 """The one process that uses a GPU. A fault poisons a process and a bad barrier hangs it, so it is replaceable."""
 
+import threading
+import time
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tmabench.devices.child import Child, ChildLost
+from tmabench.devices.ledger import Ledger
+from tmabench.devices.pool import cores
 from tmabench.devices.runtime import Runtime, TorchRuntime
 from tmabench.devices.sampling import Effort
 from tmabench.devices.station import Station
-from tmabench.devices.trial import DeviceError, Status
+from tmabench.devices.trial import CLOSED, DeviceError, Status
 from tmabench.driver import Gpu, use_gpu
 
 P = ParamSpec("P")
@@ -29,44 +33,72 @@ class WorkerFailed(RuntimeError):
 
 
 class Worker:
-    """`runtime` is called in the worker, so it must pickle."""
+    """`runtime` is called in the worker, so it must pickle. Only `close` may be called from a second thread."""
 
-    def __init__(self, gpu: Gpu, effort: Effort, runtime: RuntimeFactory | None = None) -> None:
+    def __init__(self, gpu: Gpu, effort: Effort, runtime: RuntimeFactory | None, ledger: Ledger) -> None:
         self._setup = (gpu, effort, runtime)
+        self._ledger = ledger
+        self._lock = threading.Lock()
         self._child: Child | None = None
+        self._spare: Child | None = None
+        self._starts = 0
+        self._closed = False
 
     def start(self) -> Child:
-        """Raises `DeviceError`."""
-        if self._child and self._child.alive:
-            return self._child
-        self.close()
-        self._child = Child()
+        """The running process, which is a new one if the last has gone. Raises `DeviceError`."""
+        if (child := self._child) and child.alive:
+            return child
+        self.stop()
+        with self._lock:
+            if self._closed:
+                raise DeviceError(CLOSED)
+            child = self._child = self._spare or Child()
+            self._starts += 1
+            # Failures come in runs, and importing Torch takes seconds. The spare doesn't touch the GPU.
+            self._spare = Child(preload=["torch"]) if self._starts > 1 and cores() > 2 else None
         try:
-            self._child.call(_open_station, *self._setup, deadline_s=_START_S)
+            child.call(_open_station, *self._setup, deadline_s=_START_S)
         except Exception as error:
-            self.close()
+            self.stop()
             if isinstance(error, DeviceError):
                 raise
-            raise DeviceError(f"the GPU's worker can't start: {_describe(error)}") from error
-        return self._child
+            raise DeviceError(
+                CLOSED if self._closed else f"the GPU's worker can't start: {_describe(error)}"
+            ) from error
+        return child
 
     def call(
         self, deadline_s: float, function: Callable[Concatenate[Station, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Runs `function` on the worker's station. Raises `WorkerFailed`; the next call then gets a new worker."""
         child = self.start()
+        result: T
         try:
-            result: T = child.call(_on_station, function, args, kwargs, deadline_s=deadline_s)
+            with self._ledger.charging("checking_s"):
+                result, timing_s = child.call(_on_station, function, args, kwargs, deadline_s=deadline_s)
         except Exception as error:  # Torch doesn't say which of its errors are sticky, so none is trusted.
-            self.close()
+            self.stop()
+            if self._closed:
+                raise DeviceError(CLOSED) from None
             timed_out = isinstance(error, ChildLost) and error.timed_out
             raise WorkerFailed("timeout" if timed_out else "fault", _describe(error), child.note) from error
+        self._ledger.add("checking_s", -timing_s)
+        self._ledger.add("timing_s", timing_s)
         return result
 
+    def stop(self) -> None:
+        """The next call gets a new process."""
+        with self._lock:
+            if self._child:
+                self._child.close()
+                self._child = None
+
     def close(self) -> None:
-        if self._child:
-            self._child.close()
-            self._child = None
+        with self._lock:
+            self._closed = True
+            if self._spare:
+                self._spare.close()
+        self.stop()
 
 
 def _open_station(gpu: Gpu, effort: Effort, runtime: RuntimeFactory | None) -> None:
@@ -75,8 +107,11 @@ def _open_station(gpu: Gpu, effort: Effort, runtime: RuntimeFactory | None) -> N
     use_gpu(gpu.ordinal)
 
 
-def _on_station(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-    return function(_station, *args, **kwargs)
+def _on_station(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[T, float]:
+    """The result, and how many of its seconds went on samples."""
+    assert _station
+    _station.timing_s, started_s = 0.0, time.monotonic()
+    return function(_station, *args, **kwargs), min(_station.timing_s, time.monotonic() - started_s)
 
 
 def _describe(error: Exception) -> str:
