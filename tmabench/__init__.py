@@ -18,13 +18,17 @@ _HOMES = {
     "Unsupported": "tmabench.emulator",
     "emulate": "tmabench.jobs.emulate",
     "kernel": "tmabench.jobs.kernel",
+    "load": "tmabench.deploy",
     "load_results": "tmabench.results",
+    "workload": "tmabench.kernels.custom",
 }
 
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "charts":
+        return importlib.import_module("tmabench.charts")
     if name not in _HOMES:
         raise AttributeError(f"module 'tmabench' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -142,14 +142,14 @@ def _triton_program(problem: GemmProblem, config: TritonConfig) -> TritonProgram
     return TritonProgram(gemm, arguments, constants, grid, 4 * config.consumers, config.stages)
 
 
+_PTX = Backend("ptx", MatmulConfig, lambda problem, config: problem.geometry(config).check(), _ptx_kernel)
+
+
 class Gemm(Workload[GemmProblem]):
     name = "gemm"
     problem_class = GemmProblem
     baseline_name = "cuBLAS"
-    backends = (
-        Backend("ptx", MatmulConfig, lambda problem, config: problem.geometry(config).check(), _ptx_kernel),
-        Backend("triton", TritonConfig, _triton_rules, _triton_program),
-    )
+    backends = (_PTX, Backend("triton", TritonConfig, _triton_rules, _triton_program))
     modelled = costs.MODELLED
     examples = (
         {"m": 4099, "n": 4104, "k": 2056},
@@ -185,7 +185,8 @@ class Gemm(Workload[GemmProblem]):
             )
         require(
             not problem.scales or problem.n % 16 == 0,
-            f"n={problem.n}: the fp8 baseline, torch._scaled_mm, needs a multiple of 16: pad n to {round_up(problem.n, 16)}",
+            f"n={problem.n}: the fp8 baseline, torch._scaled_mm, needs a multiple of 16: "
+            f"pad n to {round_up(problem.n, 16)}",
         )
 
     def tensors(self, problem: GemmProblem) -> tuple[TensorSpec, ...]:
@@ -237,7 +238,9 @@ class Gemm(Workload[GemmProblem]):
         return Work(moved, 2 * problem.batch * problem.m * problem.n * problem.k, problem.dtype.size_bytes)
 
     def demand(self, problem: GemmProblem, config: Config, chip: Chip) -> Demand:
-        geometry = problem.geometry(MatmulConfig(**{n: v for n, v in config.items() if n != "backend"}))  # type: ignore[arg-type]
+        """Triton's kernel counts as ours with the same tile. It takes the widest swizzle that fits."""
+        narrowest = 2 * min(int(config["block_n"]), int(config["block_k"])) // (2 if problem.scales else 1)
+        geometry = problem.geometry(_PTX.typed(Config({"swizzle": min(128, narrowest), **config})))
         return costs.matmul_demand(geometry, problem.m, problem.n, problem.k, problem.batch, chip)
 
     def suggestions(self, problem: GemmProblem) -> Iterator[Mapping[str, Value]]:
@@ -252,7 +255,8 @@ class Gemm(Workload[GemmProblem]):
     ) -> tuple[GemmProblem, dict[str, "Tensor"]]:
         require(
             a.ndim == b.ndim in (2, 3) and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2],
-            f"gemm multiplies (m, k) by (k, n), with or without one batch axis, not {tuple(a.shape)} by {tuple(b.shape)}",
+            "gemm multiplies (m, k) by (k, n), with or without one batch axis, "
+            f"not {tuple(a.shape)} by {tuple(b.shape)}",
         )
         require(a.dtype == b.dtype, f"gemm takes operands of one type, not {a.dtype} and {b.dtype}")
         for name, tensor in (("a", a), ("b", b)):

@@ -38,6 +38,7 @@ def cached(kind: str, key: Sequence[str], compute: Callable[[], bytes]) -> bytes
         Path(file.name).replace(path)
     except OSError as error:
         raise ToolchainError(
-            f"the build cache {cache_folder()} can't be written ({error.strerror}): set TMABENCH_CACHE to another folder"
+            f"the build cache {cache_folder()} can't be written ({error.strerror}): "
+            "set TMABENCH_CACHE to another folder"
         ) from None
     return content

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
 
 from tmabench.toolchain.cache import cached, content_hash
 from tmabench.toolchain.ptxas import BuildError
@@ -17,16 +16,6 @@ _LOWERED = {
     r"wgmma\.mma_async": "GMMA",
     r"setmaxnreg": "USETMAXREG",
 }
-
-
-@dataclass(frozen=True)
-class Loop:
-    """The instructions from a backward branch's target to the branch."""
-
-    instructions: tuple[str, ...]
-
-    def count(self, opcode: str) -> int:
-        return sum(opcode in instruction for instruction in self.instructions)
 
 
 def disassemble(cubin: bytes) -> str:
@@ -44,21 +33,6 @@ def check_sass(ptx: str, cubin: bytes) -> None:
     chained = any(group.count("wgmma.mma_async") > 1 for group in ptx.split("wgmma.commit_group"))
     if chained and all("gsb0" in line for line in wgmmas):
         raise BuildError(f"ptxas serialised the wgmmas: each of the {len(wgmmas)} waits for the one before")
-
-
-def innermost_loop(sass: str, opcode: str) -> Loop | None:
-    """The shortest loop that holds `opcode`: with GMMA, a GEMM's main loop."""
-    instructions: list[str] = []
-    labels: dict[str, int] = {}
-    loops = []
-    for line in sass.splitlines():
-        if label := re.match(r"(\.L_x_\d+):", line):
-            labels[label[1]] = len(instructions)
-        elif instruction := re.match(r"\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", line):
-            instructions.append(instruction[1])
-            if (target := re.search(r"BRA.*(\.L_x_\d+)", line)) and target[1] in labels:
-                loops.append(Loop(tuple(instructions[labels[target[1]] :])))
-    return min((loop for loop in loops if loop.count(opcode)), key=lambda loop: len(loop.instructions), default=None)
 
 
 def _run_nvdisasm(cubin: bytes) -> bytes:

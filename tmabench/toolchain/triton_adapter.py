@@ -56,7 +56,7 @@ class TritonProgram:
 
         types = [*map(_signature_type, self.arguments), *["constexpr"] * len(self.constants)]
         source = ASTSource(self.function, dict(zip(self.function.arg_names, types, strict=True)), dict(self.constants))
-        options = {"num_warps": self.num_warps, "num_stages": self.num_stages}
+        options = {"num_warps": self.num_warps, "num_stages": self.num_stages, "enable_fp_fusion": True}
         try:
             return triton.compile(source, target=GPUTarget("cuda", 90, WARP), options=options)
         except (triton.TritonError, RuntimeError) as error:

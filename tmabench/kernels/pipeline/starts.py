@@ -23,6 +23,19 @@ def matmul_starts(
 ) -> Iterator[Mapping[str, Value]]:
     """The designs that the model likes best. It is rough, so no one kind of design may take many places."""
 
+    def time_s(geometry: Geometry) -> float:
+        return estimate_s(matmul_demand(geometry, m, n, k, batch, H100_SXM), H100_SXM)
+
+    kinds: Counter[object] = Counter()
+    for geometry in sorted(designs_for(geometry_of(MatmulConfig()), m, n, k), key=time_s):
+        config = geometry.config
+        kind = (config.block_m, config.swap_ab, config.split_k, config.cluster, config.schedule)
+        if kinds[kind] < _OF_A_KIND and kinds.total() < _STARTS:
+            kinds[kind] += 1
+            yield vars(config)
+
+
+def designs_for(like: Geometry, m: int, n: int, k: int) -> Iterator[Geometry]:
     def fits(geometry: Geometry) -> bool:
         """No block of a cluster is always idle, and no tile is mostly padding."""
         config, (along_m, along_n) = geometry.config, geometry.multicast
@@ -34,20 +47,11 @@ def matmul_starts(
             and (config.split_k == 1 or k >= 4 * config.split_k * config.block_k)
         )
 
-    def time_s(geometry: Geometry) -> float:
-        return estimate_s(matmul_demand(geometry, m, n, k, batch, H100_SXM), H100_SXM)
-
-    kinds: Counter[object] = Counter()
-    for geometry in sorted(filter(fits, designs(geometry_of(MatmulConfig()))), key=time_s):
-        config = geometry.config
-        kind = (config.block_m, config.swap_ab, config.split_k, config.cluster, config.schedule)
-        if kinds[kind] < _OF_A_KIND and kinds.total() < _STARTS:
-            kinds[kind] += 1
-            yield vars(config)
+    return filter(fits, _designs(like))
 
 
 @functools.cache
-def designs(like: Geometry) -> list[Geometry]:
+def _designs(like: Geometry) -> list[Geometry]:
     """Configs that are sound for some shape, for the operands of `like`, each with its deepest ring."""
     block_k = 128 // like.dtype.size_bytes
     values = knobs_of(MatmulConfig)
