@@ -172,13 +172,15 @@ class Conv(Workload[ConvProblem]):
         return replace(demand, dram_bytes=self.work(problem).bytes)  # The taps' overlap is served by L2.
 
     def suggestions(self, problem: ConvProblem) -> Iterator[Mapping[str, Value]]:
-        depth = problem.taps * round_up(problem.channels, 64)
-        widest = max(16, 1 << (problem.channels - 1).bit_length())  # A longer stage would only multiply zeros.
+        """A stage never spans two taps, so one that doesn't divide the channels would multiply zeros."""
+        unit = min(64, max(16, 1 << (problem.channels - 1).bit_length()))
+        channels = round_up(problem.channels, unit)
         for start in starts.matmul_starts(
-            lambda config: Geometry(config, problem.dtype), problem.pixels, problem.filters, depth, 1
+            lambda config: Geometry(config, problem.dtype), problem.pixels, problem.filters, problem.taps * channels, 1
         ):
-            block_k = min(int(start["block_k"]), widest)
-            yield {**start, "block_k": block_k, "swizzle": min(128, 2 * block_k)}
+            block_k = math.gcd(int(start["block_k"]), channels)
+            stages = int(start["stages"]) * int(start["block_k"]) // block_k
+            yield {**start, "block_k": block_k, "swizzle": min(128, 2 * block_k), "stages": stages}
 
     def call(self, a: "Tensor", b: "Tensor", **options: Any) -> tuple[ConvProblem, dict[str, "Tensor"]]:
         require(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tmabench.hopper import Chip, Kernel, ScalarPlan, Work, sizes
-from tmabench.hopper.limits import SHARED_BYTES_PER_BLOCK, WARP, require
+from tmabench.hopper.limits import BOX_EXTENT, SHARED_BYTES_PER_BLOCK, WARP, require
 from tmabench.kernels.config import Config, Value, describe, knob
 from tmabench.kernels.dtypes import DType
 from tmabench.kernels.keys import InputError, Keys
@@ -31,6 +31,12 @@ class CopyProblem:
 
     def tiling(self, config: BoxConfig) -> Tiling:
         return Tiling(config, len(self.shape), self.dtype, nan_fill=self.fill == "nan")
+
+
+def _ptx_rules(problem: CopyProblem, config: StoringConfig) -> None:
+    tiling = problem.tiling(config)
+    tiling.check()
+    tiling.check_covers(problem.shape)
 
 
 def _ptx_kernel(problem: CopyProblem, config: StoringConfig) -> Kernel:
@@ -65,10 +71,14 @@ class TritonConfig:
     stages: int = knob(2, 3, 4, 5, 6, 8, default=3)
 
 
+def _is_triton_tile(box: Value) -> bool:
+    return all(extent.bit_count() == 1 for extent in boxes.extents_of(box))
+
+
 def _triton_rules(problem: CopyProblem, config: TritonConfig) -> None:
     extents = boxes.extents_of(config.box)
     require(len(extents) == len(problem.shape), f"box={config.box} needs an extent for each axis")
-    require(all(extent.bit_count() == 1 for extent in extents), "Triton's tiles are powers of two")
+    require(_is_triton_tile(config.box), "Triton's tiles are powers of two")
     require(extents[-1] * problem.dtype.size_bytes >= 16, "a box row is at least 16 bytes")
     require(max(extents if len(extents) == 1 else extents[:-1]) <= 256, "Triton can't split a tile of over 256 rows")
     tile_bytes = math.prod(extents) * problem.dtype.size_bytes
@@ -100,7 +110,7 @@ class Copy(Workload[CopyProblem]):
     problem_class = CopyProblem
     baseline_name = "Tensor.copy_"
     backends = (
-        Backend("ptx", StoringConfig, lambda problem, config: problem.tiling(config).check(), _ptx_kernel),
+        Backend("ptx", StoringConfig, _ptx_rules, _ptx_kernel),
         Backend("triton", TritonConfig, _triton_rules, _triton_program),
     )
     modelled = boxes.MODELLED
@@ -120,7 +130,10 @@ class Copy(Workload[CopyProblem]):
         boxes.require_whole_units(problem.shape, problem.dtype)
 
     def knobs(self, problem: CopyProblem, backend: Backend[CopyProblem, Any]) -> dict[str, tuple[Value, ...]]:
-        return super().knobs(problem, backend) | {"box": boxes.offered_boxes(problem.shape, problem.dtype)}
+        offered = boxes.offered_boxes(problem.shape, problem.dtype)
+        if backend.name == "triton":
+            offered = (128, 256) if len(problem.shape) == 1 else tuple(filter(_is_triton_tile, offered))
+        return super().knobs(problem, backend) | {"box": offered}
 
     def defaults(self, problem: CopyProblem, backend: Backend[CopyProblem, Any]) -> dict[str, Value]:
         return super().defaults(problem, backend) | {"box": boxes.box_of(problem.shape, problem.dtype, 512, 16384)}
@@ -145,8 +158,18 @@ class Copy(Workload[CopyProblem]):
         return problem.tiling(typed).demand(problem.shape, chip, passes=2)
 
     def suggestions(self, problem: CopyProblem) -> Iterator[Mapping[str, Value]]:
-        for row_bytes, tile_bytes, stages in ((512, 16384, 4), (2048, 8192, 6), (512, 32768, 3), (128, 8192, 8)):
-            yield {"box": boxes.box_of(problem.shape, problem.dtype, row_bytes, tile_bytes), "stages": stages}
+        one_box = min(512, BOX_EXTENT * problem.dtype.size_bytes)
+        for row_bytes, tile_bytes, stages, blocks, run in (
+            (one_box, 16384, 4, 1, "persistent"),
+            (one_box, 16384, 2, 4, 1),
+            (2048, 8192, 2, 8, 1),
+            (2048, 16384, 2, 3, 2),
+            (2048, 8192, 6, 1, "persistent"),
+            (one_box, 32768, 3, 1, "persistent"),
+        ):
+            box = boxes.box_of(problem.shape, problem.dtype, row_bytes, tile_bytes, snug=True)
+            yield {"box": box, "stages": stages, "blocks_per_sm": blocks, "tiles_per_block": run}
+        yield {}
         yield {"backend": "triton"}
 
     def call(self, a: "Tensor", fill: str = "zero") -> tuple[CopyProblem, dict[str, "Tensor"]]:  # type: ignore[override]

@@ -72,6 +72,7 @@ class _Stage:
 
     def check(self) -> None:
         self.tiling.check()
+        self.tiling.check_covers(self.problem.shape)
         self.tiling.check(other_shared_bytes=self.config.stages * self.piece_bytes)
 
 
@@ -225,8 +226,9 @@ class Stream(Workload[StreamProblem]):
 
     def suggestions(self, problem: StreamProblem) -> Iterator[Mapping[str, Value]]:
         for row_bytes, tile_bytes, stages, blocks in ((512, 16384, 6, 1), (2048, 8192, 6, 2), (512, 32768, 3, 1)):
-            box = boxes.box_of(problem.shape, problem.dtype, row_bytes, tile_bytes)
+            box = boxes.box_of(problem.shape, problem.dtype, row_bytes, tile_bytes, snug=True)
             yield {"box": box, "stages": stages, "blocks_per_sm": blocks}
+        yield {}
 
     def call(self, a: "Tensor", b: "Tensor | None" = None, delay: int = 0) -> tuple[StreamProblem, dict[str, "Tensor"]]:
         values = {"shape": tuple(a.shape), "dtype": a.dtype, "reused": 0 if b is None else b.nbytes, "delay": delay}

@@ -61,34 +61,40 @@ def extents_of(box: Value) -> tuple[int, ...]:
     return tuple(map(int, str(box).split("x")))
 
 
-def fitted_box(shape: tuple[int, ...], width: int, values: int) -> Value:
-    """A tile `width` wide of about that many values, filled from the inner axes out, no larger than it needs to be."""
-    extents = [values if len(shape) == 1 else width]
-    for size in reversed(shape[:-1]):
-        extents.insert(0, max(1, min(values // math.prod(extents), limits.BOX_EXTENT, 1 << (size - 1).bit_length())))
+def box_of(shape: tuple[int, ...], dtype: DType, row_bytes: int, tile_bytes: int, snug: bool = False) -> Value:
+    """A tile of at most that size, filled from the inner axis out, and no larger than the tensor needs.
+
+    Its extents are powers of two, as swizzles and Triton want or, if `snug`, split each axis evenly.
+    """
+
+    def extent(size: int, most: int, unit: int = 1) -> int:
+        if snug:
+            return min(most, round_up(ceil_div(size, ceil_div(size, most)), unit))
+        return min(most, max(unit, 1 << (size - 1).bit_length()))
+
+    size = dtype.size_bytes
+    widest = (row_bytes if len(shape) > 1 else tile_bytes) // size
+    # Rows that start on a 128-byte line stay on one.
+    unit = max(limits.TMA_UNIT_BYTES, math.gcd(shape[-1] * size, 128)) // size if snug else 32 // size
+    extents = [extent(shape[-1], widest, unit if min(widest, shape[-1]) <= limits.BOX_EXTENT else limits.BOX_EXTENT)]
+    for outer in reversed(shape[:-1]):
+        extents.insert(0, extent(outer, max(1, min(tile_bytes // size // math.prod(extents), limits.BOX_EXTENT))))
     return "x".join(map(str, extents)) if len(shape) > 1 else extents[0]
 
 
-def box_of(shape: tuple[int, ...], dtype: DType, row_bytes: int, tile_bytes: int) -> Value:
-    """One of `offered_boxes`, with rows no wider than the tensor needs."""
-    size = dtype.size_bytes
-    width = min(row_bytes // size, max(32 // size, 1 << (shape[-1] - 1).bit_length()))
-    return fitted_box(shape, width, tile_bytes // size)
-
-
 def offered_boxes(shape: tuple[int, ...], dtype: DType) -> tuple[Value, ...]:
-    widths = [(32 << i) // dtype.size_bytes for i in range(7)]
-    widths = [width for width in widths if width < 2 * shape[-1]] or widths[:1]
-    tiles = [(2048 << i) // dtype.size_bytes for i in range(6)]
-    return tuple(dict.fromkeys(fitted_box(shape, width, values) for width in widths for values in tiles))
+    widths, tiles = [32 << i for i in range(7)], [2048 << i for i in range(6)]
+    plain = [box_of(shape, dtype, width, size) for width in widths for size in tiles]
+    snug = [box_of(shape, dtype, width, size, snug=True) for width in (256, 512, 1024, 2048) for size in tiles[1:5]]
+    return tuple(sorted({*plain, *snug}, key=lambda box: extents_of(box)[::-1]))
 
 
-def require_whole_units(shape: tuple[int, ...], dtype: DType, axis: int = -1) -> None:
+def require_whole_units(shape: tuple[int, ...], dtype: DType) -> None:
     padded = list(shape)
-    padded[axis] = round_up(shape[axis], limits.TMA_UNIT_BYTES // dtype.size_bytes)
+    padded[-1] = round_up(shape[-1], limits.TMA_UNIT_BYTES // dtype.size_bytes)
     require(
         tuple(padded) == shape,
-        f"shape={'x'.join(map(str, shape))}: a row of {shape[axis]} {dtype} values is {shape[axis] * dtype.size_bytes} "
+        f"shape={'x'.join(map(str, shape))}: a row of {shape[-1]} {dtype} values is {shape[-1] * dtype.size_bytes} "
         f"bytes, and TMA needs a multiple of 16: pad to shape={'x'.join(map(str, padded))}",
     )
 
@@ -170,6 +176,12 @@ class Tiling:
             config.blocks_per_sm * round_up(block + limits.SHARED_BYTES_RESERVED, 128) <= limits.SHARED_BYTES_PER_SM,
             f"the resident blocks' rings need more than an SM's {limits.SHARED_BYTES_PER_SM} bytes of shared memory: "
             "use fewer stages or blocks_per_sm, or a smaller box",
+        )
+
+    def check_covers(self, shape: tuple[int, ...]) -> None:
+        require(
+            all(round_up(size, extent) <= 2**31 for size, extent in zip(shape[::-1], self.tile, strict=True)),
+            "the last tile would reach past the 31 bits of a TMA coordinate: use a box of powers of two",
         )
 
     def map_over(self, tensor: str) -> MapPlan:
