@@ -1,5 +1,7 @@
 """`tmabench sweep`."""
 
+import contextlib
+import math
 from typing import TYPE_CHECKING
 
 import typer
@@ -27,28 +29,37 @@ def sweep(
     """
     from tmabench.cli.target import read_checked, report_unaddressable
     from tmabench.cli.watch import Watch, opened
-    from tmabench.cli.winners import ESTIMATES
+    from tmabench.cli.winners import headline, spent_document, spent_text
     from tmabench.jobs import sweep as job
     from tmabench.tuning.budget import Budget
     from tmabench.tuning.journal import Journal
-    from tmabench.tuning.loop import Tester
+    from tmabench.tuning.loop import Lane, Tester
     from tmabench.tuning.study import read_duration
 
     study = read_checked(target, sets, shapes)
     budget = Budget(study.time_s if time is None else read_duration(time))
     job.check_sweep(study)
     entries = study.addressable
-    with Journal(results, study) as journal, opened(device) as running, Watch(len(entries)) as watch:
-        sweeps = [job.sweep(Tester(running, journal, budget, watch), entry) for entry in entries]
+    with (
+        Journal(results, study) as journal,
+        opened(device) as running,
+        Watch(len(entries)) as watch,
+        contextlib.closing(Lane(Tester(running, journal, budget, watch))) as lane,
+    ):
+        sweeps = [job.sweep(lane, entry) for entry in entries]
+    wall_s = budget.now() - budget.started
     identity = running.identity
     if as_json:
         trials = [_trial_document(each, combination) for each in sweeps for combination in each.combinations]
         effects = [_effect_document(each, knob) for each in sweeps for knob in each.swept]
-        print_json({"device": identity.device, "gpu": identity.gpu, "trials": trials, "effects": effects})
+        document = {"device": identity.device, "gpu": identity.gpu, "trials": trials, "effects": effects}
+        print_json(document | {"spent": spent_document([running.spent], wall_s)})
     else:
-        print_text(f"Measured on {identity.gpu}." if identity.gpu else ESTIMATES.format(chip=identity.chip.name))
+        print_text(headline(identity))
         for each in sweeps:
             _print_sweep(each, "" if identity.gpu else "est. ")
+        print_text()
+        print_text(spent_text([running.spent], wall_s))
     left_out = report_unaddressable(study)
     statuses = [{combination.status for combination in each.combinations} for each in sweeps]
     if any(found & {"wrong", "fault", "timeout"} for found in statuses):
@@ -58,6 +69,7 @@ def sweep(
 
 
 def _print_sweep(sweep: "Sweep", prefix: str) -> None:
+    from tmabench.cli.winners import cautions
     from tmabench.kernels import spell
 
     work = sweep.case.work
@@ -67,9 +79,11 @@ def _print_sweep(sweep: "Sweep", prefix: str) -> None:
     print_text()
     rows = [[*sweep.swept, f"{prefix}time", f"{prefix}rate", "status"]]
     for each in sweep.combinations:
-        outcome = ["-", "-", f"{each.status}: {each.reason}"]
-        if each.record and each.status == "ok":
-            outcome = [duration(each.record.cost_ms), rate_text(work, each.record.cost_ms), "ok"]
+        remarks = [each.reason, *(cautions(each.record) if each.record else ())]
+        outcome = ["-", "-", ": ".join(filter(None, [each.status, "; ".join(filter(None, remarks))]))]
+        if each.record and math.isfinite(each.record.cost_ms):
+            time_ms = each.record.time_ms or each.record.cost_ms
+            outcome[:2] = duration(time_ms), rate_text(work, time_ms)
         rows.append([*(spell(each.values[knob]) for knob in sweep.swept), *outcome])
     print_table(rows, right=range(len(sweep.swept) + 2), indent=2)
 
@@ -99,6 +113,8 @@ def _trial_document(sweep: "Sweep", each: "Combination") -> dict[str, object]:
         "reason": each.reason or None,
         "time_ms": each.record and each.record.time_ms,
         "estimate_ms": each.record and each.record.estimate_ms,
+        "disturbed": each.record and each.record.disturbed,
+        "warnings": each.record.warnings if each.record else (),
     }
 
 

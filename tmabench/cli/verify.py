@@ -1,5 +1,6 @@
 """`tmabench verify`."""
 
+from collections import Counter
 from typing import Annotated
 
 import typer
@@ -31,17 +32,21 @@ def verify(
     with opened(device) as running, Watch(len(entries)) as watch:
         trials = list(job.verify(entries, running, sample, seed, watch))
     failed = [trial for trial in trials if trial.status != "ok"]
+    warnings = Counter(warning for trial in trials for warning in trial.warnings)
     if as_json:
         failures = [
             {"case": t.variant.case.name, "config": dict(t.variant.config), "status": t.status, "reason": t.reason}
             for t in failed
         ]
-        print_json({"device": running.identity.device, "checked": len(trials), "failed": failures})
+        counts = {"checked": len(trials), "hazard_checked": sum(trial.hazard_checked for trial in trials)}
+        print_json({"device": running.identity.device, **counts, "failed": failures, "warnings": list(warnings)})
     else:
         for trial in failed:
             print_text(f"{trial.status}: {trial.variant.case.name} --set '{trial.variant.config}'", hang=2)
             for line in trial.reason.splitlines():
                 print_text(line, indent=4)
+        for warning, count in warnings.items():
+            print_text(f"warning, for {counted(count, 'variant')}: {warning}", hang=2)
         where = f"in the emulator and on {running.identity.gpu}" if running.identity.gpu else "in the emulator"
         print_text(f"Checked {counted(len(trials), 'variant')} {where}: {len(failed) or 'none'} failed.")
     left_out = report_unaddressable(study)

@@ -1,4 +1,4 @@
-"""Opens the device that a command runs on, and shows the run's progress on stderr."""
+"""Opens the devices that a command runs on, and shows the run's progress on stderr."""
 
 import contextlib
 import math
@@ -13,9 +13,11 @@ import rich.progress
 from tmabench import devices
 from tmabench.cli.options import DeviceChoice
 from tmabench.cli.output import counted, duration, say
-from tmabench.devices import Device, Trial
-from tmabench.kernels import Case
+from tmabench.devices import Device, Identity, Trial
+from tmabench.kernels import Case, InputError
 from tmabench.toolchain import versions
+from tmabench.tuning.cluster import cluster_fleet
+from tmabench.tuning.fleet import LONE, Fleet, local_gpus
 from tmabench.tuning.progress import Progress
 
 
@@ -23,12 +25,30 @@ from tmabench.tuning.progress import Progress
 def opened(choice: DeviceChoice) -> Iterator[Device]:
     with contextlib.closing(devices.open_device(choice.value)) as device:
         versions()  # With no toolchain, fail now rather than at each build.
-        if device.identity.device == "gpu":
-            say(f"Running on {device.identity.gpu}.")
-        else:
-            why = "No Hopper GPU is present" if choice == DeviceChoice.AUTO else "Using the model"
-            say(f"{why}: kernels are built and checked in the emulator, and any time is an estimate.")
+        say(_running_on(device.identity, choice))
         yield device
+
+
+@contextlib.contextmanager
+def opened_fleet(choice: DeviceChoice, gpus: str | None, cluster: str | None) -> Iterator[Fleet]:
+    if gpus is not None and cluster is not None:
+        raise InputError(f"--gpus {gpus}: with --cluster, each worker uses the GPU in its own CUDA_VISIBLE_DEVICES")
+    if gpus is not None and choice == DeviceChoice.MODEL:
+        raise InputError(f"--gpus {gpus}: --device model uses no GPU, so leave one of the two out")
+    if cluster is not None:
+        with cluster_fleet(cluster, choice.value, say) as fleet:
+            yield fleet
+        return
+    openers = {LONE: lambda: devices.open_device(choice.value)} if gpus is None else local_gpus(gpus)
+    with contextlib.closing(Fleet(lambda: openers)) as fleet:
+        yield fleet
+
+
+def _running_on(identity: Identity, choice: DeviceChoice) -> str:
+    if identity.device == "gpu":
+        return f"Running on {identity.gpu}."
+    why = "No Hopper GPU is present" if choice == DeviceChoice.AUTO else "Using the model"
+    return f"{why}: kernels are built and checked in the emulator, and any time is an estimate."
 
 
 @dataclass
@@ -48,8 +68,11 @@ class _Stage:
 class Watch(Progress):
     """A live bar for each running case on a terminal. In a log, a line for each stage, and for each 25 trials."""
 
-    def __init__(self, cases: int) -> None:
-        self._cases, self._ended = cases, 0
+    def __init__(self, cases: int, choice: DeviceChoice = DeviceChoice.AUTO) -> None:
+        self._cases, self._choice = cases, choice
+        self._numbers: dict[Case, int] = {}
+        self._ended: set[Case] = set()
+        self._disturbed = False
         self._stages: dict[Case, _Stage] = {}
         self._lock = threading.Lock()
         self._live = sys.stderr.isatty()
@@ -70,10 +93,13 @@ class Watch(Progress):
         if self._live:
             self._bars.stop()
         if kind is KeyboardInterrupt:
-            say(f"Interrupted after {counted(self._ended, 'case')} of {self._cases}.")
+            say(f"Interrupted after {counted(len(self._ended), 'case')} of {self._cases}.")
 
     def note(self, text: str) -> None:
         say(text)
+
+    def opened(self, name: str, identity: Identity) -> None:
+        say(("" if name == LONE else f"{name}: ") + _running_on(identity, self._choice))
 
     def begin(self, case: Case, stage: str, trials: int) -> None:
         with self._lock:
@@ -87,6 +113,9 @@ class Watch(Progress):
     def advance(self, trial: Trial) -> None:
         case = trial.variant.case
         with self._lock:
+            if trial.disturbed and not self._disturbed:
+                self._disturbed = True
+                say(f"warning: {trial.disturbed.rstrip('.')}. Such trials are marked as disturbed.")
             if not (stage := self._stages.get(case)):
                 return
             stage.done += 1
@@ -105,7 +134,8 @@ class Watch(Progress):
     def end(self, case: Case) -> None:
         with self._lock:
             self._close(case)
-            self._ended += 1
+            self._ended.add(case)
+            self._numbers.setdefault(case, len(self._numbers) + 1)
 
     def _close(self, case: Case) -> None:
         if stage := self._stages.pop(case, None):
@@ -113,4 +143,5 @@ class Watch(Progress):
             say(f"{self._label(case)}: {stage}")
 
     def _label(self, case: Case) -> str:
-        return f"[{self._ended + 1}/{self._cases}] {case.name}" if self._cases > 1 else case.name
+        number = self._numbers.setdefault(case, len(self._numbers) + 1)
+        return f"[{number}/{self._cases}] {case.name}" if self._cases > 1 else case.name

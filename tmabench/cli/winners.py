@@ -6,47 +6,97 @@ from collections.abc import Sequence
 
 from tmabench.cli.exits import Exit
 from tmabench.cli.output import counted, duration, listed, print_table, print_text, rate_text
-from tmabench.devices import Identity
-from tmabench.jobs.tune import Outcome
+from tmabench.devices import Identity, Spent
+from tmabench.jobs.tune import Outcome, Tuning
 from tmabench.results import TIE, Record
 
-ESTIMATES = "Every figure is an ESTIMATE, from a model of the {chip}. Nothing was measured."
 _FAULTS = ("wrong", "fault", "timeout")
+_STOPS = {
+    "trials": "",
+    "time": "; the time ran out",
+    "exhausted": ", which is every valid config",
+    "stalled": "; it had stopped improving",
+    "roofline": "; it is at the roofline",
+}
 
 
 def exit_status(outcomes: Sequence[Outcome]) -> Exit:
     """A variant that failed is no failure of the run, so long as its case has a winner."""
-    unsettled = [outcome for outcome in outcomes if not outcome.winner]
+    unsettled = [outcome for outcome in outcomes if not outcome.winner and not outcome.passed]
     if any(record.status in _FAULTS for outcome in unsettled for record in outcome.failures):
         return Exit.WRONG
     return Exit.NO_RESULT if unsettled else Exit.FINE
 
 
+def headline(identity: Identity) -> str:
+    if identity.device == "gpu":
+        return f"Measured on {identity.gpu}."
+    return f"Every figure is an ESTIMATE, from a model of the {identity.chip.name}. Nothing was measured."
+
+
+def cautions(record: Record) -> list[str]:
+    return [*record.warnings, *([f"disturbed: {record.disturbed}"] if record.disturbed else [])]
+
+
 def winners_document(identity: Identity, outcomes: Sequence[Outcome]) -> dict[str, object]:
-    return {"device": identity.device, "gpu": identity.gpu, "cases": list(map(_case_document, outcomes))}
+    return {"device": identity.device, "gpu": identity.gpu, "cases": [_case_document(identity, o) for o in outcomes]}
+
+
+def tuning_document(tuning: Tuning) -> dict[str, object]:
+    """With several GPU models, each case comes once for each, and says which."""
+    gpus = [identity.gpu for identity in tuning.outcomes if identity.gpu]
+    return {
+        "device": "gpu" if gpus else "model",
+        "gpu": ", ".join(gpus) or None,
+        "cases": [_case_document(identity, o) for identity, outcomes in tuning.outcomes.items() for o in outcomes],
+        "spent": spent_document(tuning.spent, tuning.wall_s),
+    }
+
+
+def spent_document(spent: Sequence[Spent], wall_s: float) -> dict[str, float]:
+    """The mean over the devices. Whatever else a device's time went on, it was waiting."""
+    means = {part: statistics.fmean(vars(own)[part] for own in spent) for part in vars(Spent())}
+    return {"wall_s": wall_s, "devices": len(spent), **means, "waiting_s": max(0.0, wall_s - sum(means.values()))}
+
+
+def spent_text(spent: Sequence[Spent], wall_s: float) -> str:
+    seconds = spent_document(spent, wall_s)
+    parts = [f"{seconds[f'{part}_s']:.1f} s {part}" for part in ("building", "checking", "timing", "waiting")]
+    devices = f" on {len(spent)} devices, which each spent on average" if spent[1:] else ":"
+    return f"It took {wall_s:.1f} s{devices} {listed(parts)}."
+
+
+def print_tuning(tuning: Tuning) -> None:
+    for identity, outcomes in tuning.outcomes.items():
+        print_winners(identity, outcomes)
+        print_text()
+    print_text(spent_text(tuning.spent, tuning.wall_s))
 
 
 def print_winners(identity: Identity, outcomes: Sequence[Outcome]) -> None:
-    measured = identity.device == "gpu"
-    print_text(f"Measured on {identity.gpu}." if measured else ESTIMATES.format(chip=identity.chip.name))
+    """The table comes last, where a long study leaves it on the screen."""
+    for outcome in outcomes:
+        print_text(outcome.case.name)
+        for line in _details(outcome):
+            print_text(line, indent=2, hang=2)
+        print_text()
     if won := [(outcome, outcome.winner) for outcome in outcomes if outcome.winner]:
+        measured = identity.device == "gpu"
+        print_text(headline(identity))
         print_text()
         figures = ["time", "rate", "roofline", "vs baseline"] if measured else ["est. time", "est. rate", "roofline"]
         rows = [[outcome.case.name, *_figures(outcome, winner), str(winner.checked)] for outcome, winner in won]
         print_table([["case", *figures, "checked"], *rows], right=range(1, len(figures) + 1), wrap=0)
+        print_text()
     if len(ratios := [ratio for _, winner in won if (ratio := _ratio(winner))]) > 1:
         print_text(f"Geometric mean against the baselines: {statistics.geometric_mean(ratios):.3f}x.")
-    for outcome in outcomes:
-        print_text()
-        print_text(outcome.case.name)
-        for line in _details(outcome):
-            print_text(line, indent=2, hang=2)
     if held := dict.fromkeys(name for outcome in outcomes for name in outcome.held):
-        print_text()
         print_text(
             f"The model can't see {listed(held)}, so each kept its default or its first set value, and was not "
             "ranked. Only a Hopper GPU can tune them, or time the baselines."
         )
+    if missing := sum(not outcome.winner and not outcome.passed for outcome in outcomes):
+        print_text(f"No result for {missing:,} of {counted(len(outcomes), 'case')}: each reason is above.")
 
 
 def _ratio(winner: Record) -> float | None:
@@ -62,44 +112,60 @@ def _keep(winner: Record) -> str | None:
 
 def _figures(outcome: Outcome, winner: Record) -> list[str]:
     time_ms = winner.cost_ms
-    figures = [duration(time_ms), rate_text(outcome.case.work, time_ms), f"{winner.floor_ms / time_ms:.0%}"]
+    share = f"{winner.floor_ms / time_ms:.0%}" if outcome.case.workload.built_in else "-"
+    figures = [duration(time_ms), rate_text(outcome.case.work, time_ms), share]
     if winner.device == "gpu":
         figures.append(f"{ratio:.3f}x" if (ratio := _ratio(winner)) else "-")
     return figures
 
 
 def _details(outcome: Outcome) -> list[str]:
-    winner = outcome.winner
-    lines = [f"winner: {outcome.config}" if winner else f"no result: {outcome.reason}"]
-    if winner and winner.baseline_ms:
-        baseline = f"{outcome.case.workload.baseline_name} ({duration(winner.baseline_ms)})"
+    winner, workload, problem = outcome.winner, outcome.case.workload, outcome.case.problem
+    if not (winner and outcome.config):
+        return _unranked(outcome) if outcome.passed else [f"no result: {outcome.reason}"]
+    lines = [f"winner: {workload.describe(problem, outcome.config)}"]
+    if winner.baseline_ms:
+        baseline = f"{workload.baseline_of(problem)} ({duration(winner.baseline_ms)})"
         advice = {"winner": f"faster than {baseline}", "tie": f"ties with {baseline}"}
         lines.append(advice.get(str(_keep(winner)), f"keep {baseline}: it is faster"))
-    if winner and winner.checked == "emulator":
+    if winner.checked == "emulator":
         lines.append(f"checked in the emulator on {winner.checked_problem}")
-    if winner and outcome.stopped:
+    if outcome.stopped:
         failed = [f"{count} {status}" for status, count in Counter(r.status for r in outcome.failures).items()]
         lines.append(
             f"best of {counted(outcome.trials, 'trial')}{f' ({listed(failed)})' if failed else ''}"
             + _STOPS[outcome.stopped]
         )
-    return lines
+    return lines + cautions(winner)
 
 
-_STOPS = {"trials": "", "time": "; the time ran out", "exhausted": ", which is every valid config"}
+def _unranked(outcome: Outcome) -> list[str]:
+    workload, problem = outcome.case.workload, outcome.case.problem
+    checked = [record for record in outcome.passed if record.checked]
+    checks = f", and {len(checked):,} checked in the emulator on {checked[0].checked_problem}" if checked else ""
+    return [
+        f"{counted(len(outcome.passed), 'variant')} built{checks}; unranked, since only a Hopper GPU can time them",
+        *dict.fromkeys(warning for record in outcome.passed for warning in record.warnings),
+        *(f"{r.status}: {workload.describe(problem, r.knobs)}: {r.reason}" for r in outcome.failures),
+    ]
 
 
-def _case_document(outcome: Outcome) -> dict[str, object]:
+def _case_document(identity: Identity, outcome: Outcome) -> dict[str, object]:
     winner = outcome.winner
-    figures = ("time_ms", "estimate_ms", "baseline_ms", "floor_ms", "checked", "checked_problem")
+    witness = winner or max(outcome.passed, key=lambda record: bool(record.checked), default=None)
     return {
         "case": outcome.case.name,
         "problem": outcome.case.values,
+        "gpu": identity.gpu,
         "config": dict(outcome.config) if outcome.config else None,
-        **{name: getattr(winner, name, None) for name in figures},
+        **{name: getattr(winner, name, None) for name in ("time_ms", "estimate_ms", "baseline_ms", "floor_ms")},
+        **{name: getattr(witness, name, None) for name in ("checked", "checked_problem", "hazard_checked")},
+        "warnings": witness.warnings if witness else (),
+        "disturbed": winner and winner.disturbed,
         "keep": _keep(winner) if winner else None,
         "trials": outcome.trials,
         "failed": len(outcome.failures),
+        "passed": [dict(record.knobs) for record in outcome.passed],
         "stopped": outcome.stopped,
         "unranked": list(outcome.held),
         "reason": outcome.reason or None,

@@ -5,11 +5,11 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tmabench.kernels import Case, Config, InputError, Space, Value, Variant
 from tmabench.results import Record
-from tmabench.tuning.loop import Tester
+from tmabench.tuning.loop import CaseFailed, Lane
 from tmabench.tuning.spaces import unranked_knobs
 from tmabench.tuning.study import Entry, Study
 
@@ -18,12 +18,13 @@ MOST_COMBINATIONS = 10_000  # For a case.
 
 @dataclass(frozen=True)
 class Combination:
-    """An invalid one has a `rejection`. Any other has a `record`, unless the time ran out."""
+    """An invalid one has a `rejection`. Any other has a `record`, or else `unrun` says why not."""
 
     values: Config  # Of the knobs that were set.
     config: Config
     rejection: str | None = None
     record: Record | None = None
+    unrun: str = ""
 
     @property
     def status(self) -> str:
@@ -31,7 +32,7 @@ class Combination:
 
     @property
     def reason(self) -> str:
-        return self.record.reason if self.record else self.rejection or "the time ran out: run again to carry on"
+        return self.record.reason if self.record else self.rejection or self.unrun
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Sweep:
         """
         lines: dict[Config, dict[Value, float]] = defaultdict(dict)
         for each in self.combinations:
-            if each.record and each.status == "ok":
+            if each.record and math.isfinite(each.record.cost_ms):
                 others = Config({name: value for name, value in each.values.items() if name != knob})
                 lines[others][each.values[knob]] = each.record.cost_ms
         longest = max(lines.values(), key=len, default={})
@@ -76,9 +77,9 @@ def check_sweep(study: Study) -> None:
             )
 
 
-def sweep(tester: Tester, entry: Entry) -> Sweep:
+def sweep(lane: Lane, entry: Entry) -> Sweep:
     """Stored trials of the same origin are used, not repeated."""
-    case, identity = entry.case, tester.device.identity
+    case, tester, identity = entry.case, lane.tester, lane.tester.device.identity
     space = Space(case, entry.settings)
     planned = [
         _combine(space, dict(zip(space.settings, values, strict=True)))
@@ -86,12 +87,15 @@ def sweep(tester: Tester, entry: Entry) -> Sweep:
     ]
     records = tester.journal.tried(case, identity)
     untried = dict.fromkeys(each.config for each in planned if not each.rejection and each.config not in records)
+    unrun = "the time ran out: run again to carry on"
     if untried and not tester.budget.spent:
         tester.progress.begin(case, "sweeping", len(untried))
-        for record in tester.attempt_all(Variant(case, config) for config in untried):
-            records[record.knobs] = record
-            if tester.budget.spent:
-                break
+        variants = (Variant(case, config) for config in untried)
+        ask, ahead = lambda: next(variants, None), lambda: 2 * tester.device.lookahead
+        try:
+            records |= {record.knobs: record for record in lane.attempt_all(ask, ahead, lambda: tester.budget.spent)}
+        except CaseFailed as failure:
+            unrun = str(failure)
     tester.progress.end(case)
     swept = tuple(name for name, values in space.settings.items() if values[1:])
     return Sweep(
@@ -99,7 +103,9 @@ def sweep(tester: Tester, entry: Entry) -> Sweep:
         Config({name: value for name, value in space.default.items() if name not in swept}),
         swept,
         tuple(name for name in unranked_knobs(space, identity) if name in swept),
-        tuple(e if e.rejection else Combination(e.values, e.config, None, records.get(e.config)) for e in planned),
+        tuple(
+            each if each.rejection else replace(each, record=records.get(each.config), unrun=unrun) for each in planned
+        ),
     )
 
 

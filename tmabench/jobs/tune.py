@@ -1,69 +1,153 @@
-"""Tunes a study: for each case, a search and then a final round."""
+"""Tunes a study on a fleet of devices: for each case, a search and then a final round."""
 
-from dataclasses import dataclass, field
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
 
-from tmabench.devices import Device
-from tmabench.kernels import Case, Config, Value
+from tmabench.devices import Device, DeviceError, Identity, Spent
 from tmabench.results import Record
+from tmabench.toolchain import versions
+from tmabench.tuning.board import Board, Outcome
 from tmabench.tuning.budget import Budget
-from tmabench.tuning.final import most_finalists, settle
+from tmabench.tuning.final import start_final
+from tmabench.tuning.fleet import LONE, Fleet
 from tmabench.tuning.journal import Journal
-from tmabench.tuning.loop import Strategy, Tester, search_case
+from tmabench.tuning.loop import CaseFailed, Lane, Strategy, Tester
 from tmabench.tuning.progress import Progress
-from tmabench.tuning.spaces import searched_space
-from tmabench.tuning.study import Entry, Study
+from tmabench.tuning.study import Study
+from tmabench.tuning.turn import Turn
+
+__all__ = ["Outcome", "Tuning", "tune", "tune_on"]
+
+_LOOK_EVERY_S = 0.5  # For new devices.
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What became of one case. Either it has a `winner`, or `reason` says why not."""
+class Tuning:
+    """Timings from two GPU models are never ranked together, so each model gets the whole study."""
 
-    case: Case
-    winner: Record | None = None
-    config: Config | None = None
-    reason: str = ""
-    trials: int = 0  # Distinct configs that count, stored ones included.
-    stopped: str | None = None  # Why the search ended.
-    failures: tuple[Record, ...] = ()
-    held: dict[str, Value] = field(default_factory=dict)  # Knobs that the model can't see, and so never ranked.
+    outcomes: dict[Identity, list[Outcome]]  # For each entry, in order.
+    spent: list[Spent]  # By each device.
+    wall_s: float
 
 
 def tune(
     study: Study, device: Device, journal: Journal, strategy: Strategy, budget: Budget, progress: Progress
 ) -> list[Outcome]:
-    """An outcome for each entry, in order. The study must have passed `check_study`."""
-    tester = Tester(device, journal, budget, progress)
-    outcomes = {
-        place: Outcome(entry.case, reason=f"TMA can't address it: {why}")
-        for place, entry in enumerate(study.entries)
-        if (why := entry.case.unaddressable)
-    }
-
-    def has_winner(place: int) -> bool:
-        return any(record.winner for record in journal.comparable(study.entries[place].case, device.identity))
-
-    # Cases with no result go first, so that a run which ran out of time is completed by the next.
-    queue = sorted((place for place in range(len(study.entries)) if place not in outcomes), key=has_winner)
-    for turn, place in enumerate(queue):
-        entry = study.entries[place]
-        if turn and budget.spent and not has_winner(place):
-            outcomes[place] = Outcome(entry.case, reason="the time ran out before its turn: run again to carry on")
-        else:
-            outcomes[place] = _tune_case(tester, entry, strategy, budget.deadline(len(queue) - turn))
-    return [outcomes[place] for place in sorted(outcomes)]
+    """On one device, which stays open."""
+    fleet = Fleet(lambda: {LONE: lambda: device})
+    return tune_on(study, fleet, journal, strategy, budget, progress).outcomes[device.identity]
 
 
-def _tune_case(tester: Tester, entry: Entry, strategy: Strategy, deadline: float) -> Outcome:
-    identity = tester.device.identity
-    space, held = searched_space(entry, identity)
-    stopped = search_case(tester, space, strategy, tester.budget.search_deadline(deadline, most_finalists(identity)))
-    winner = settle(tester, space, deadline)
-    tester.progress.end(entry.case)
-    tried = tester.tried(space)
+def tune_on(
+    study: Study, fleet: Fleet, journal: Journal, strategy: Strategy, budget: Budget, progress: Progress
+) -> Tuning:
+    """The study must have passed `check_study`. Raises `DeviceError` if every device is lost before its end."""
+    run = _Run(study, journal, strategy, budget, progress)
+    try:
+        run.oversee(fleet)
+    finally:
+        run.close()
+    outcomes = {board.identity: board.outcomes() for _, board in sorted(run.boards.items())}
+    return Tuning(outcomes, [lane.tester.device.spent for lane in run.lanes], budget.now() - budget.started)
+
+
+class _Run:
+    """A thread drives each device, and another waits for each final round. The caller's own stays free for Ctrl-C."""
+
+    def __init__(self, study: Study, journal: Journal, strategy: Strategy, budget: Budget, progress: Progress) -> None:
+        self.boards: dict[str, Board] = {}
+        self.lanes: list[Lane] = []
+        self._study, self._strategy, self._progress = study, strategy, progress
+        self._shared = (journal, budget, progress)
+        self._ended: queue.SimpleQueue[tuple[str, BaseException | None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def oversee(self, fleet: Fleet) -> None:
+        working: set[str] = set()
+        loss, give_up = DeviceError("there is no device"), time.monotonic() + fleet.patience_s
+        while True:
+            for name, opener in fleet.arrivals().items():
+                working.add(name)
+                self._start(name, self._drive, name, opener)
+            versions()  # With no toolchain, fail now rather than at each build.
+            if not working and time.monotonic() >= give_up:
+                if any(board.done for board in self.boards.values()):
+                    return
+                raise loss
+            try:
+                name, error = self._ended.get(timeout=_LOOK_EVERY_S)
+            except queue.Empty:
+                continue
+            if name in working:
+                working.remove(name)
+                give_up = time.monotonic() + fleet.patience_s
+            if isinstance(error, DeviceError):
+                loss = error
+                if working or fleet.patience_s:
+                    self._progress.note(f"Going on without {name}: {error}")
+            elif error:
+                raise error
+            if not working and self.boards and all(board.done for board in self.boards.values()):
+                return
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for part in (*self.lanes, *self.boards.values()):
+            part.close()
+
+    def _start(self, name: str, work: Callable[..., None], *arguments: object) -> None:
+        def report() -> None:
+            try:
+                self._ended.put((name, work(*arguments)))
+            except BaseException as error:
+                self._ended.put((name, error))
+
+        threading.Thread(target=report, name=f"tmabench {name}", daemon=True).start()
+
+    def _drive(self, name: str, opener: Callable[[], Device]) -> None:
+        lane = Lane(Tester(opener(), *self._shared))
+        identity = lane.tester.device.identity
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            self._progress.opened(name, identity)
+            self.lanes.append(lane)
+            if (kind := f"{identity.gpu} {identity.protocol}") not in self.boards:
+                self.boards[kind] = Board(self._study.entries, lane.tester, self._strategy)
+        board = self.boards[kind]
+        while turn := board.take(lane):
+            try:
+                turn.search(lane)
+                if board.leave(turn):  # The device goes on to its next case while this one's finalists are checked.
+                    self._start("a final round", _conclude, board, lane, turn, start_final(lane, turn.space))
+            except CaseFailed as failure:
+                board.finish(turn, Outcome(turn.space.case, reason=str(failure)))
+            except DeviceError as error:
+                board.lose(lane, turn, str(error))
+                raise
+
+
+def _conclude(board: Board, lane: Lane, turn: Turn, decide: Callable[[], Record | None]) -> None:
+    space = turn.space
+    try:
+        winner = decide()
+    except CaseFailed as failure:
+        return board.finish(turn, Outcome(space.case, reason=str(failure)))
+    except DeviceError as error:
+        return board.lose(lane, turn, str(error))
+    tried = lane.tester.tried(space)
     failures = tuple(record for record in tried.values() if record.status != "ok")
-    reason = ""
-    if not winner:
-        last = max(failures, key=lambda record: record.timestamp)
-        reason = f"{len(failures)} of {len(tried)} variants failed, the last as {last.status}: {last.reason}"
+    passed = tuple(record for record in tried.values() if record.status == "ok" and math.isinf(record.cost_ms))
+    reason = "" if winner or passed else "the time ran out: run again to carry on"
+    if failures and reason:
+        reason = f"{len(failures)} of {len(tried)} variants failed, as in {failures[-1].status}: {failures[-1].reason}"
     config = space.complete(winner.knobs) if winner else None
-    return Outcome(entry.case, winner, config, reason, len(tried), stopped, failures, held)
+    outcome = Outcome(space.case, winner, config, reason, len(tried), turn.stopped, failures, turn.held, passed)
+    board.finish(turn, outcome)

@@ -32,6 +32,7 @@ class Space:
         # A back end that lacks a knob that was set drops out, so a setting is never ignored.
         narrowed = {name: self._narrow(knobs) for name, knobs in offered.items()}
         self.backends: dict[str, Knobs] = {name: knobs for name, knobs in narrowed.items() if all(knobs.values())}
+        self._listed_configs = workload.listed_configs(case.problem)
         if not self.backends:
             have = "; ".join(f"backend={name} has {', '.join(list(knobs)[1:])}" for name, knobs in offered.items())
             raise InputError(f"{self._settings_text()}: no back end has these together ({have})")
@@ -43,6 +44,8 @@ class Space:
     @property
     def size(self) -> int:
         """Combinations of values, valid or not."""
+        if self._listed_configs is not None:
+            return len(self._every())
         return sum(math.prod(map(len, knobs.values())) for knobs in self.backends.values())
 
     @property
@@ -54,9 +57,7 @@ class Space:
         return Variant(self.case, config).rejection
 
     def __contains__(self, config: Config) -> bool:
-        knobs = self.backends.get(str(config.get("backend")), {})
-        offered = knobs.keys() == config.keys() and all(config[name] in knobs[name] for name in knobs)
-        return offered and self.rejection(config) is None
+        return self._allows(config) and self.rejection(config) is None
 
     @functools.cached_property
     def default(self) -> Config:
@@ -91,7 +92,7 @@ class Space:
     def samples(self, rng: random.Random) -> Iterator[Config]:
         """Distinct valid configs in random order, until there are no more."""
         if self.size <= _DRAWS:
-            every = [config for knobs in self.backends.values() for config in _product(knobs)]
+            every = self._every()
             rng.shuffle(every)
             yield from (config for config in every if self.rejection(config) is None)
             return
@@ -113,6 +114,15 @@ class Space:
     def neighbours(self, config: Config) -> list[Config]:
         """The valid configs that differ from `config` in one knob."""
         return [other for other in self._changes(config) if self.rejection(other) is None]
+
+    def _allows(self, config: Config) -> bool:
+        knobs = self.backends.get(str(config.get("backend")), {})
+        return knobs.keys() == config.keys() and all(config[name] in knobs[name] for name in knobs)
+
+    def _every(self) -> list[Config]:
+        if self._listed_configs is not None:
+            return list(filter(self._allows, self._listed_configs))
+        return [config for knobs in self.backends.values() for config in _product(knobs)]
 
     def _changes(self, config: Config) -> Iterator[Config]:
         for name, choices in self.backends[str(config["backend"])].items():

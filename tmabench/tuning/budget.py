@@ -1,10 +1,11 @@
-"""Shares a run's time between its cases, and keeps back enough for each one's final round."""
+"""Shares a run's time between its cases, and keeps back enough for the last one's final round."""
 
 import math
 import time
 from collections.abc import Callable
 
-_FIRST_GUESS_S = 1.5  # What a finalist costs, until a final round has shown it.
+_FIRST_GUESS_S = 4.0  # What a final round takes, checks included, until one has shown it.
+_MOST_KEPT_BACK = 0.5  # Of the whole time.
 
 
 class Budget:
@@ -13,26 +14,23 @@ class Budget:
     def __init__(self, time_s: float | None = None, clock: Callable[[], float] = time.monotonic) -> None:
         self.now = clock
         self.started = clock()
-        self._end = self.started + (time_s or math.inf)
-        self._finalist_s = _FIRST_GUESS_S
+        self._time_s = time_s or math.inf
+        self._round_s = _FIRST_GUESS_S
 
     @property
     def spent(self) -> bool:
-        """Whether it is too late to begin a case. The first always gets its turn."""
-        return self.now() >= self._end
+        return self.now() >= self.started + self._time_s
+
+    @property
+    def searching_s(self) -> float:
+        """What is left for searches. Only the last final round counts, since the others overlap the next search."""
+        kept_s = min(self._round_s, _MOST_KEPT_BACK * self._time_s)
+        return self.started + self._time_s - kept_s - self.now()
 
     def deadline(self, turns_left: int) -> float:
-        """When the case that begins now must be done. What it doesn't use goes to those after it."""
-        now = self.now()
-        return now + (self._end - now) / turns_left
+        """When the search that begins now must end. What it doesn't use goes to those after it."""
+        return self.now() + self.searching_s / turns_left
 
-    def search_deadline(self, deadline: float, finalists: int) -> float:
-        return deadline - min(finalists * self._finalist_s, (deadline - self.now()) / 2)
-
-    def affordable(self, deadline: float, finalists: int) -> int:
-        """How many finalists fit before the deadline. A result needs one, whatever the time."""
-        return max(1, round(min(finalists, (deadline - self.now()) / self._finalist_s)))
-
-    def note_final_round(self, seconds: float, finalists: int) -> None:
+    def note_final_round(self, seconds: float) -> None:
         """Cached checks make some rounds cheap, so the guess rises at once and falls slowly."""
-        self._finalist_s = max(seconds / finalists, (seconds / finalists + self._finalist_s) / 2)
+        self._round_s = max(seconds, (seconds + self._round_s) / 2)

@@ -22,6 +22,7 @@ class Journal:
         self._lock = threading.Lock()
         self._by_case: dict[str, list[Record]] = defaultdict(list)
         self._winners: list[Record] = []
+        self._leaders: dict[tuple[str, str | None], Record] = {}  # Of this run's searches, by case and GPU model.
         if folder.is_dir():
             self._remember(read_records(folder, [entry.case.name for entry in study.entries]))
         self._writer = Writer(folder)
@@ -36,11 +37,16 @@ class Journal:
     def store(self, records: Sequence[Record]) -> None:
         self._writer.append(records)
         self._remember(records)
+        with self._lock:
+            for record in records:
+                leader = self._leaders.get(key := (record.case, record.gpu))
+                if record.phase == "search" and record.cost_ms < (leader.cost_ms if leader else math.inf):
+                    self._leaders[key] = record
 
     def records(self, case: Case) -> list[Record]:
         """From any origin, oldest first."""
         with self._lock:
-            return list(self._by_case[case.name])
+            return list(self._by_case.get(case.name, ()))
 
     def comparable(self, case: Case, identity: Identity) -> list[Record]:
         """The only stored trials that count as results on this device today."""
@@ -56,12 +62,15 @@ class Journal:
         return tried
 
     def nearest_winners(self, case: Case, identity: Identity) -> list[Record]:
-        """The winner of each case of this workload, from any origin, the most similar problem first."""
+        """The winner of each case of this workload, from any origin, the most similar problem first.
+
+        A case of this run gives its search's leader, since its final round may still be going on.
+        """
         with self._lock:
-            related = [record for record in self._winners if record.workload == case.workload.name]
-        values = case.values
-        winners = newest_winners(related, identity.gpu).values()
-        return sorted(winners, key=lambda record: _distance(values, json.loads(record.problem)))
+            winners = newest_winners(self._winners, identity.gpu)
+            winners |= {name: record for (name, gpu), record in self._leaders.items() if gpu == identity.gpu}
+        related, values = (record for record in winners.values() if record.workload == case.workload.name), case.values
+        return sorted(related, key=lambda record: _distance(values, json.loads(record.problem)))
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,6 @@
 """How a job tells its caller what is going on."""
 
-from tmabench.devices import Trial
+from tmabench.devices import Identity, Trial
 from tmabench.kernels import Case
 
 
@@ -9,6 +9,9 @@ class Progress:
 
     def note(self, text: str) -> None:
         """Something that the user should know."""
+
+    def opened(self, name: str, identity: Identity) -> None:
+        """A device is ready."""
 
     def begin(self, case: Case, stage: str, trials: int) -> None:
         """Up to this many trials of the case follow."""

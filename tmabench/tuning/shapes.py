@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
+from typing import Any
 
-from tmabench.kernels import Case, DType, InputError, Value, make_case, spell, workload_named
+from tmabench.kernels import Case, DType, InputError, Value, Workload, spell
 from tmabench.kernels.keys import Keys
 from tmabench.results.sheet import Sheet, column_key, read_sheet
 
@@ -46,18 +47,18 @@ class ShapeList:
     overruled: tuple[str, ...]  # Keys given beside a file that has its own column for them.
 
 
-def read_shapes(path: Path, workload_name: str, given: Mapping[str, Value]) -> ShapeList:
+def read_shapes(path: Path, workload: Workload[Any], given: Mapping[str, Value]) -> ShapeList:
     """`given` fills in what the file lacks. Raises `InputError`, which names the line."""
-    workload = workload_named(workload_name)
     Keys(workload.name, given, workload.keys)  # Refuses an unknown key.
-    given = {key.lower(): value for key, value in given.items()}
-
-    required = [field.name for field in fields(workload.problem_class) if field.default is MISSING]
+    spelled = {key.lower(): key for key in workload.keys}
+    given = {spelled[key.strip().lower()]: value for key, value in given.items()}
+    # A user's workload says itself which of its keys a row lacks.
+    required = [f.name for f in fields(workload.problem_class) if f.default is MISSING] if workload.built_in else []
 
     def is_header(keys: Collection[str]) -> bool:
-        return len({*keys} & {*workload.keys}) >= min(2, len(keys), len(required)) > 0
+        return len({*keys} & {*map(column_key, workload.keys)}) >= max(1, min(2, len(keys), len(required)))
 
-    sheet = read_sheet(path, MOST_BYTES, is_header, f"columns such as {', '.join(required)}")
+    sheet = read_sheet(path, MOST_BYTES, is_header, f"columns such as {', '.join(required or workload.keys)}")
     if not sheet.rows:
         raise InputError(f"{path} has a header and no rows")
     columns = _columns(sheet, workload.keys, path)
@@ -70,7 +71,7 @@ def read_shapes(path: Path, workload_name: str, given: Mapping[str, Value]) -> S
     cases: dict[Case, None] = {}
     for line, cells in sheet.rows:
         try:
-            case = _read_row(workload.name, {key: cells[column] for column, key in columns.items()}, given)
+            case = _read_row(workload, {key: cells[column] for column, key in columns.items()}, given)
             checked = [other for other in others if _check_lacked(sheet.titles[other], cells[other], case)]
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
@@ -105,7 +106,7 @@ def _columns(sheet: Sheet, keys: Collection[str], path: Path) -> dict[str, str]:
     return columns
 
 
-def _read_row(workload: str, cells: Mapping[str, str], given: Mapping[str, Value]) -> Case:
+def _read_row(workload: Workload[Any], cells: Mapping[str, str], given: Mapping[str, Value]) -> Case:
     values = {key: spell(value) for key, value in given.items()}
     values |= {key: _plain_number(cell) for key, cell in cells.items() if cell}
     if "a_t" in cells:
@@ -119,7 +120,7 @@ def _read_row(workload: str, cells: Mapping[str, str], given: Mapping[str, Value
         values["bias"] = spell(bias == values.get("n") or _flag("bias", bias))
     if empty := [key for key, cell in cells.items() if not cell and key not in given and key in ("dtype", "batch")]:
         raise InputError(f"its {empty[0]} is empty: fill it in, or give one for such rows, as {empty[0]}=...")
-    return make_case(workload, values)
+    return Case(workload, workload.problem(Keys(workload.name, values, workload.keys)))
 
 
 def _plain_number(cell: str) -> str:

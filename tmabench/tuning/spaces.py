@@ -36,7 +36,8 @@ def unranked_knobs(space: Space, identity: Identity) -> list[str]:
 def searched_space(entry: Entry, identity: Identity) -> tuple[Space, dict[str, Value]]:
     """The space, and the knobs held in it: those that the model can't see keep their default or first set value."""
     space = Space(entry.case, entry.settings)
-    if not (unranked := unranked_knobs(space, identity)):
+    # With no model of a user's kernel, nothing is ranked, so all its configs are checked.
+    if not (unranked := unranked_knobs(space, identity)) or not entry.case.workload.built_in:
         return space, {}
     firsts = {name: values[:1] for name, values in space.settings.items() if name in unranked}
     firsts.setdefault("backend", space.knobs["backend"][:1])

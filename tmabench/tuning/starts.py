@@ -13,25 +13,30 @@ Estimate = Callable[[Config], float]
 
 _NEAREST_WINNERS = 3
 _EARLIER_TRIALS = 3
+_MOST_OWN = 20
 _RESTARTS = 12
 _NEAR_BEST = 1.3  # The model is rough, so a local optimum this far behind its best may still win.
 
 
 def starting_points(
-    space: Space, journal: Journal, identity: Identity, estimate: Estimate, trials: int
+    space: Space, journal: Journal, identity: Identity, estimate: Estimate | None, trials: int
 ) -> list[Config]:
     """Valid configs to try first. Trials from other cases and origins give starts, and nothing more."""
-    winners = (record.knobs for record in journal.nearest_winners(space.case, identity))
+    winners = _fitted(space, (r.knobs for r in journal.nearest_winners(space.case, identity)), _NEAREST_WINNERS)
     measured = [r for r in journal.records(space.case) if r.device == "gpu" and math.isfinite(r.cost_ms)]
     earlier = (record.knobs for record in sorted(measured, key=lambda record: record.cost_ms))
     backend = space.default["backend"]
     suggested = [space.default, *(config for config in space.starts[1:] if config["backend"] == backend)]
-    favourites = model_favourites(space, suggested, estimate)
+    favourites = model_favourites(space, suggested, estimate) if estimate else []
     mixed = dict.fromkeys(filter(None, itertools.chain(*itertools.zip_longest(suggested, favourites))))
-    own = list(mixed)[: max(4, trials // 4)]
+    own = list(mixed)[: max(4, min(trials // 4, _MOST_OWN))]
+    # What the model can't see, such as a cache hint, depends less on the shape than a tile does.
+    unseen = {name: v for near in winners[:1] for name, v in near.items() if name not in space.case.workload.modelled}
+    grafted = ({**config, **unseen, "backend": backend} for config in own[:2])
     starts = [
         *own[:2],
-        *_fitted(space, winners, _NEAREST_WINNERS),
+        *winners,
+        *_fitted(space, grafted, 2),
         *_fitted(space, earlier, _EARLIER_TRIALS),
         *own[2:4],
         *_other_backends(space, backend),

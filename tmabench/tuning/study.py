@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tmabench.kernels import Case, InputError, Value, make_case, nearest
+from tmabench.kernels import Case, InputError, Value, make_case, nearest, workload_named
 from tmabench.results.sheet import read_text
 from tmabench.tuning.shapes import MOST_BYTES, MOST_CASES, ShapeList, read_shapes
 
@@ -55,7 +55,7 @@ class _StudyFile(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     name: str | None = None
-    trials: int | None = Field(None, ge=1)
+    trials: int | None = Field(None, ge=1, strict=True)
     time: str | float | None = None
     case: list[_CaseTable] = Field(min_length=1)
 
@@ -99,12 +99,14 @@ def read_study(path: Path) -> Study:
     return Study(file.name or path.stem, distinct(entries), file.trials, time_s, tuple(shape_lists))
 
 
-def make_study(workload: str, keys: Mapping[str, Value], shapes: Path | None, settings: Settings) -> Study:
-    """Of one case or, with `shapes`, of that list's cases."""
+def make_study(
+    workload: str, keys: Mapping[str, Value], shapes: Path | None, settings: Settings, folder: Path | None = None
+) -> Study:
+    """Of one case or, with `shapes`, of that list's cases. A user's workload is looked for from `folder`."""
     if shapes is None:
-        case = make_case(workload, keys)
+        case = make_case(workload, keys, folder)
         return Study(case.name, (Entry(case, settings),))
-    found = read_shapes(shapes, workload, keys)
+    found = read_shapes(shapes, workload_named(workload, folder), keys)
     return Study(shapes.stem, tuple(Entry(case, settings) for case in found.cases), shape_lists=(found,))
 
 
@@ -114,7 +116,7 @@ def _read_case(table: _CaseTable, folder: Path, room: int) -> Iterator[Study]:
     shapes = None if table.shapes is None else folder / Path(table.shapes).expanduser()
     product = math.prod(map(len, lists.values()))
     for values in itertools.product(*lists.values()):
-        study = make_study(table.workload, dict(zip(lists, values, strict=True)), shapes, settings)
+        study = make_study(table.workload, dict(zip(lists, values, strict=True)), shapes, settings, folder)
         if (count := product * len(study.entries)) > room:
             raise InputError(f"it multiplies to {count:,} cases, and a study may have {MOST_CASES:,} in all: split it")
         yield study
@@ -122,9 +124,9 @@ def _read_case(table: _CaseTable, folder: Path, room: int) -> Iterator[Study]:
 
 def _listed(key: str, value: Any) -> tuple[Value, ...]:
     values: list[Any] = value if isinstance(value, list) else [value]
-    if not values or not all(isinstance(item, int | str) for item in values):
-        raise InputError(f"{key}={value}: give a whole number, a word in quotes, or a list of one or more of them")
-    return tuple(values)
+    if not values or not all(isinstance(item, int | float | str) for item in values):
+        raise InputError(f"{key}={value}: give a number, a word in quotes, or a list of one or more of them")
+    return tuple(str(item) if isinstance(item, float) else item for item in values)
 
 
 def _explain(errors: ValidationError) -> str:

@@ -1,5 +1,6 @@
 """What a command runs on, from the words typed: a case, a study file or a shape list."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -31,6 +32,8 @@ def read_settings(sets: Iterable[str]) -> Settings:
 
 def _read_words(words: Sequence[str]) -> tuple[str, dict[str, str]]:
     """A workload's name and its `key=value` pairs, from separate words or from one."""
+    if words and re.fullmatch(r"[^=]*\.py:\w+", words[0]):  # A path may hold spaces.
+        return words[0], _read_pairs(" ".join(words[1:]).split(), "rows=4096")
     workload, *pairs = " ".join(words).split() or [""]
     return workload, _read_pairs(pairs, "m=4096")
 

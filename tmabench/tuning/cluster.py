@@ -1,0 +1,201 @@
+"""The devices of a Dask cluster, one a worker. The search and the store stay here, so no files are shared.
+
+Calls go by `Client.run`, not as tasks: Dask would run a lost task again elsewhere, and whether to is our decision.
+"""
+
+import asyncio
+import functools
+import logging
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from tmabench import __version__, devices
+from tmabench.devices import Device, DeviceError, Identity, Spent, Trial
+from tmabench.kernels import WORKLOADS, Case, Config, InputError, Variant
+from tmabench.toolchain import ToolchainError, versions
+from tmabench.tuning.fleet import Fleet, Openers
+
+Choice = Literal["auto", "gpu", "model"]
+
+_CONNECT_S = 5.0
+_PATIENCE_S = 30.0  # For a first worker, or for a nanny to start the last one again.
+_LEASE_S = 60.0  # A worker's first task imports this package, perhaps from a network file system.
+
+
+@contextmanager
+def cluster_fleet(address: str, choice: Choice, note: Callable[[str], None]) -> Iterator[Fleet]:
+    """Workers may join and leave at any time. Raises `DeviceError` within seconds if no scheduler answers."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise DeviceError("--cluster needs Dask: pip install 'tmabench[cluster]'") from None
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # Each loss is reported once, in our own words.
+    try:
+        client = Client(address, timeout=_CONNECT_S, set_as_default=False)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"--cluster {address}: {error}; give a scheduler's address, as in tcp://HOST:8786") from None
+    except OSError:
+        raise DeviceError(
+            f"--cluster {address}: no Dask scheduler answered within {_CONNECT_S:.0f} s: check the address, "
+            "and that `dask scheduler` is running there"
+        ) from None
+    taken: dict[str, _RemoteDevice] = {}
+
+    def look() -> Openers:
+        with _as_loss(f"the scheduler at {address} is gone"):
+            workers = client.nthreads()
+        return {worker: functools.partial(_RemoteDevice, client, worker, choice, taken) for worker in workers}
+
+    fleet = Fleet(look, _PATIENCE_S)
+    try:
+        if not look():
+            note(f"{address} has no workers yet: waiting {_PATIENCE_S:.0f} s for one.")
+        yield fleet
+    finally:
+        fleet.close()
+        client.close(timeout=_CONNECT_S)
+
+
+@contextmanager
+def _as_loss(what: str) -> Iterator[None]:
+    """Dask has no one error for a lost peer, and a worker that can't unpickle a call is as good as lost."""
+    try:
+        yield
+    except (DeviceError, InputError):
+        raise
+    except (Exception, asyncio.CancelledError) as error:
+        raise DeviceError(f"{what} ({type(error).__name__}: {str(error)[:200]})") from error
+
+
+class _RemoteDevice(Device):
+    """`taken` holds the run's open devices by their GPU's UUID, since two workers on one GPU would spoil its times."""
+
+    def __init__(self, client: Any, worker: str, choice: Choice, taken: dict[str, "_RemoteDevice"]) -> None:
+        self._client, self._worker, self._name = client, worker, uuid.uuid4().hex
+        self._spent = Spent()
+        with _as_loss("it can't run tmabench"):
+            self._lease = client.submit(_Lease, self._name, workers=[worker], pure=False)
+            if error := self._lease.exception(timeout=_LEASE_S):
+                raise error
+        try:
+            if (theirs := self._call("software")) != (ours := _software()):
+                raise DeviceError(f"it has {theirs}, and this machine has {ours}: install the same on both")
+            self.identity, self.lookahead, gpu = self._call("open", choice)
+            other = taken.setdefault(gpu, self) if gpu else self
+            if other is not self and other._worker in client.nthreads():
+                raise DeviceError(f"it has the same GPU as {other._worker}: give each its own CUDA_VISIBLE_DEVICES")
+            taken[gpu] = self
+        except DeviceError:
+            self.close()
+            raise
+
+    @property
+    def spent(self) -> Spent:
+        return self._spent
+
+    def prepare(self, variants: Iterable[Variant]) -> None:
+        self._call("use", "prepare", list(variants))
+
+    def first_built(self, variants: Sequence[Variant]) -> Variant:
+        variant: Variant = self._call("use", "first_built", variants)
+        return variant
+
+    def attempt(self, variant: Variant) -> Trial:
+        trial: Trial = self._call("use", "attempt", variant)
+        return trial
+
+    def start_final_round(self, case: Case, configs: Sequence[Config]) -> Callable[[], list[Trial]]:
+        self._call("start_round", case, configs)
+        return lambda: self._call("finish_round", case)
+
+    def verify_all(self, variants: Iterable[Variant]) -> Iterator[Trial]:
+        return iter(self._call("verify", list(variants)))
+
+    def restart(self) -> None:
+        self._call("use", "restart")
+
+    def close(self) -> None:
+        self._lease.release()
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        with _as_loss("it was lost"):
+            replies = self._client.run(_serve, self._name, method, *arguments, workers=[self._worker])
+            answer, self._spent = replies[self._worker]
+        return answer
+
+
+def _software() -> str:
+    """All but the GPU that a stored trial's origin takes from this machine."""
+    tools, source = versions(), next(iter(WORKLOADS.values())).source_hash
+    return f"tmabench {__version__} (kernels {source}), Triton {tools.triton} and ptxas {tools.ptxas}"
+
+
+# All below runs on a worker.
+
+
+class _Host:
+    """One run's use of this worker's device."""
+
+    def __init__(self) -> None:
+        self.threads = ThreadPoolExecutor(32, "tmabench-host")
+        self._fleet = Fleet(dict)
+        self._rounds: dict[Case, Callable[[], list[Trial]]] = {}
+
+    @property
+    def spent(self) -> Spent:
+        return self._device.spent if hasattr(self, "_device") else Spent()
+
+    def software(self) -> str:
+        try:
+            return _software()
+        except ToolchainError as error:
+            raise DeviceError(str(error)) from None
+
+    def open(self, choice: Choice) -> tuple[Identity, int, str | None]:
+        gpu = None if choice == "model" else devices.probe_gpu().gpu
+        self._device = self._fleet.open(lambda: devices.open_device(choice))
+        return self._device.identity, self._device.lookahead, gpu.uuid if gpu else None
+
+    def use(self, method: str, *arguments: object) -> object:
+        return getattr(self._device, method)(*arguments)
+
+    def start_round(self, case: Case, configs: Sequence[Config]) -> None:
+        self._rounds[case] = self._device.start_final_round(case, configs)
+
+    def finish_round(self, case: Case) -> list[Trial]:
+        return self._rounds.pop(case)()
+
+    def verify(self, variants: list[Variant]) -> list[Trial]:
+        return list(self._device.verify_all(variants))
+
+    def close(self) -> None:
+        self._fleet.close()
+        self.threads.shutdown(wait=False, cancel_futures=True)
+
+
+_hosts: dict[str, _Host] = {}
+
+
+class _Lease:
+    """A task's result, which Dask drops when its client lets go or dies. The device is closed then."""
+
+    def __init__(self, name: str) -> None:
+        if _hosts:
+            raise DeviceError("another tmabench run is using it")
+        _hosts[name] = _Host()
+        weakref.finalize(self, lambda: threading.Thread(target=_hosts.pop(name).close).start()).atexit = False
+
+    def __reduce__(self) -> str:
+        raise TypeError("a lease stays in its worker's memory")  # Spilling it to disk would end it.
+
+
+async def _serve(name: str, method: str, *arguments: object) -> tuple[object, Spent]:
+    """In a thread, so that the worker keeps up its heartbeat."""
+    host = _hosts[name]
+    answer = await asyncio.wrap_future(host.threads.submit(getattr(host, method), *arguments))
+    return answer, host.spent
