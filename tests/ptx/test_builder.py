@@ -35,6 +35,15 @@ def test_arithmetic_on_registers_is_pythons(expression):
     assert run(lambda k, x: expression(x), values) == list(map(expression, values))
 
 
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 56, 641, 65537, 2**30 + 1, 2**31 - 1])
+def test_a_reciprocal_divides_exactly_up_to_the_largest_coordinate(divisor):
+    edges = [0, divisor, 2**30 // divisor * divisor, (2**31 - 1) // divisor * divisor, 2**31 - 1]
+    values = [min(max(edge + step, 0), 2**31 - 1) for edge in edges for step in range(-3, 4)][-32:]
+    expected = [value // divisor for value in values]
+    assert run(lambda k, x: x // divisor, values) == expected
+    assert run(lambda k, x: x // k.divisor("d", sizes.size("a", 0) // 32 * divisor), values) == expected
+
+
 @pytest.mark.parametrize(("start", "step"), [(0, 1), (5, 7), (32, 1), (40, 1)])
 def test_a_loop_visits_what_pythons_range_does(start, step):
     def add_up(k, x):

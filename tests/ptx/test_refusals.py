@@ -74,6 +74,7 @@ BARRIERS = [
     (lambda k: k.set_registers(100, increase=True), "steps of 8, not 100"),
     (lambda k: k.set_registers(16, increase=False), "24 to 256"),
     (lambda k: k.when(Int(k)).__enter__(), "takes a predicate"),
+    (lambda k: Int(k) // 0, "a divisor is positive"),
     (lambda k: Int(k) + Float(k), "takes 32-bit integers, not Int, Float"),
 ]
 WGMMA = [

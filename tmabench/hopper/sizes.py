@@ -3,23 +3,35 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import overload
 
 from tmabench.hopper import limits
 from tmabench.hopper.launch import Capacity, TensorLike
 
-_OPERATORS: dict[str, Callable[[int, int], int]] = {
+
+def _shift(divisor: int) -> int:
+    return (divisor - 1).bit_length()
+
+
+def _multiplier(divisor: int) -> int:
+    return (((1 << _shift(divisor)) - divisor) << 32) // divisor + 1
+
+
+_OPERATORS: dict[str, Callable[..., int]] = {
     "add": operator.add,
     "mul": operator.mul,
     "floor_div": operator.floordiv,
     "ceil_div": limits.ceil_div,
     "min": min,
     "max": max,
+    "shift": _shift,
+    "multiplier": _multiplier,
 }
 
 
 @dataclass(frozen=True)
 class Expression:
-    """An operator over two sizes, or a leaf: a tensor's `size`, `stride` or `address`, or `sms` or `clusters`."""
+    """An operator over sizes, or a leaf: a tensor's `size`, `stride` or `address`, or `sms` or `clusters`."""
 
     kind: str
     operands: tuple["Size", ...] = ()
@@ -67,6 +79,17 @@ def maximum(first: Size, second: Size) -> Expression:
     return Expression("max", (first, second))
 
 
+@overload
+def reciprocal(divisor: int) -> tuple[int, int]: ...
+@overload
+def reciprocal(divisor: Size) -> tuple[Size, Size]: ...
+def reciprocal(divisor: Size) -> tuple[Size, Size]:
+    """The m and s for which x // divisor is ((x * m >> 32) + x) >> s, for any x from 0 to 2^31 - 1."""
+    if isinstance(divisor, int):
+        return _multiplier(divisor), _shift(divisor)
+    return Expression("multiplier", (divisor,)), Expression("shift", (divisor,))
+
+
 def evaluate(value: Size, tensors: Mapping[str, TensorLike], capacity: Capacity) -> int:
     if isinstance(value, int):
         return value
@@ -84,5 +107,4 @@ def evaluate(value: Size, tensors: Mapping[str, TensorLike], capacity: Capacity)
             stride = tensor.stride()[value.axis] * tensor.element_size()
             # Torch gives an axis of one element any stride. TMA never steps along it, but the driver checks it.
             return limits.round_up(stride, 32) if tensor.shape[value.axis] == 1 and stride % 16 else stride
-    first, second = (evaluate(operand, tensors, capacity) for operand in value.operands)
-    return _OPERATORS[value.kind](first, second)
+    return _OPERATORS[value.kind](*(evaluate(operand, tensors, capacity) for operand in value.operands))

@@ -45,7 +45,7 @@ def _ptx_kernel(problem: ConvProblem, config: MatmulConfig) -> Kernel:
     spatial = tuple(range(-1, -1 - len(axes), -1))  # The same axes, as Torch counts them.
     window = [axis.window for axis in axes]
     k = Builder("conv", f"conv {problem.dtype} {problem.window_text} {describe(config)}")
-    out_sizes = [k.integer(f"out_{name}", sizes.size(OUTPUT, axis)) for name, axis in zip("whd", spatial, strict=False)]
+    out_sizes = [k.divisor(f"out_{name}", sizes.size(OUTPUT, axis)) for name, axis in zip("whd", spatial, strict=False)]
 
     def locate_pixels(tile: Tile, row: IntLike) -> Callable[[Int], Corner]:
         places, image = _digits(tile.m + row, out_sizes)

@@ -4,13 +4,14 @@ import textwrap
 from dataclasses import replace
 
 from tmabench.hopper import Kernel, MapPlan, Plan, ScalarPlan, SharedBuffer, sizes
+from tmabench.hopper.launch import ScalarType
 from tmabench.hopper.limits import round_up
 from tmabench.hopper.sizes import Size
 from tmabench.ptx.barriers import BARRIER_BYTES, Barriers
 from tmabench.ptx.control import Control
-from tmabench.ptx.memory import Memory
+from tmabench.ptx.memory import Memory, R
 from tmabench.ptx.tma import MapParam, Tma
-from tmabench.ptx.values import GlobalPointer, Int, SharedPointer, Wide
+from tmabench.ptx.values import Divisor, GlobalPointer, Int, SharedPointer, Wide
 from tmabench.ptx.wgmma import Wgmma
 
 _SHARED_ALIGNMENT = 1024
@@ -38,12 +39,17 @@ class Builder(Tma, Wgmma, Barriers, Memory, Control):
         return MapParam(generic, plan.format, len(self._arguments) - 1)
 
     def integer(self, name: str, value: Size) -> Int:
-        self._add_argument(f".s32 {name}_param", ScalarPlan("s32", value))
-        return Int.result(self, "ld.param.s32", f"[{name}_param]", name=name)
+        return self._scalar(Int, name, "s32", value)
+
+    def divisor(self, name: str, value: Size) -> Divisor:
+        """An integer of 1 or more that the kernel divides by. The host works out its reciprocal."""
+        divisor, (multiplier, shift) = self._scalar(Divisor, name, "s32", value), sizes.reciprocal(value)
+        divisor.multiplier = self._scalar(Int, f"{name}_multiplier", "u32", multiplier)
+        divisor.shift = self._scalar(Int, f"{name}_shift", "u32", shift)
+        return divisor
 
     def pointer(self, tensor: str) -> GlobalPointer:
-        self._add_argument(f".u64 {tensor}_param", ScalarPlan("u64", sizes.address(tensor)))
-        return GlobalPointer.result(self, "ld.param.u64", f"[{tensor}_param]", name=tensor)
+        return self._scalar(GlobalPointer, tensor, "u64", sizes.address(tensor))
 
     def shared(self, name: str, size_bytes: int, alignment: int = 16) -> SharedPointer:
         offset = round_up(self._shared_bytes, alignment)
@@ -95,6 +101,10 @@ class Builder(Tma, Wgmma, Barriers, Memory, Control):
             early_start,
             tuple(self._buffers),
         )
+
+    def _scalar(self, kind: type[R], name: str, type: ScalarType, value: Size) -> R:
+        self._add_argument(f".{type} {name}_param", ScalarPlan(type, value))
+        return kind.result(self, f"ld.param.{type}", f"[{name}_param]", name=name)
 
     def _add_argument(self, declaration: str, plan: MapPlan | ScalarPlan) -> None:
         self._parameters.append(declaration)

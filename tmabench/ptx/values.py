@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import ClassVar, Self
 
+from tmabench.hopper import sizes
 from tmabench.hopper.limits import require
 from tmabench.ptx.code import Code
 
@@ -75,14 +76,23 @@ class Int(Register):
         return self if _is(other, 1) else self._apply("mul.lo.s32", self, other)
 
     def __floordiv__(self, other: IntLike) -> Int:
-        if isinstance(other, int) and other.bit_count() == 1:
+        """ptxas makes any `div`, even by a constant, some 25 dependent instructions. A reciprocal takes three."""
+        if isinstance(other, Divisor):
+            return self._times_reciprocal(other.multiplier, other.shift)
+        if not isinstance(other, int):
+            return self._apply("div.u32", self, other)
+        require(other > 0, f"a divisor is positive, not {other}")
+        if other.bit_count() == 1:
             return self if other == 1 else self._apply("shr.u32", self, other.bit_length() - 1)
-        return self._apply("div.u32", self, other)
+        return self._times_reciprocal(*sizes.reciprocal(other))
+
+    def _times_reciprocal(self, multiplier: IntLike, shift: IntLike) -> Int:
+        return self._apply("shr.u32", self._apply("mul.hi.u32", self, multiplier) + self, shift)
 
     def __mod__(self, other: IntLike) -> Int:
         if isinstance(other, int) and other.bit_count() == 1:
             return self & (other - 1)
-        return self._apply("rem.u32", self, other)
+        return divmod(self, other)[1]
 
     def __divmod__(self, other: IntLike) -> tuple[Int, Int]:
         quotient = self // other
@@ -123,6 +133,13 @@ class Int(Register):
 
 
 IntLike = Int | int
+
+
+class Divisor(Int):
+    """A kernel argument that comes with its reciprocal, which makes dividing by it cheap."""
+
+    multiplier: Int
+    shift: Int
 
 
 class Float(Register):

@@ -227,7 +227,7 @@ class TileWalk:
         counts = tiling.counts(tensor)
         total = math.prod(counts[1:], start=counts[0])
         total = sizes.maximum(total, at_least) if at_least else total
-        self._counts = [k.integer(f"tiles_along_{axis}", count) for axis, count in enumerate(counts[:-1])]
+        self._counts = [k.divisor(f"tiles_along_{axis}", count) for axis, count in enumerate(counts[:-1])]
         self.count = k.integer("tiles", total)
         self.stride: IntLike
         if run := tiling.config.run:
@@ -258,12 +258,14 @@ class BandWalk(TileWalk):
     def __init__(self, k: Builder, tiling: Tiling, tensor: str, height: int) -> None:
         super().__init__(k, tiling, tensor)
         self._height = height
-        self._down = k.integer("tiles_down", tiling.counts(tensor)[1])
+        if height > 1:
+            across, down = tiling.counts(tensor)
+            self._band_tiles, self._down = k.divisor("band_tiles", across * height), k.integer("tiles_down", down)
 
     def corner(self, index: Int) -> tuple[Int, ...]:
         if self._height == 1:
             return super().corner(index)
-        band, index = divmod(index, self._counts[0] * self._height)
+        band, index = divmod(index, self._band_tiles)
         top = band * self._height
         column, row = divmod(index, (self._down - top).minimum(self._height))
         return column * self._tiling.tile[0], (top + row) * self._tiling.tile[1]
