@@ -72,6 +72,7 @@ class Machine:
         self.stalled: KernelFault | None = None  # The deadlock, if the waits that are timing out never end.
         self.steps = 0
         self.bank_conflicts = 0
+        self._undefined: KernelFault | None = None
         self._resident: list[Cluster] = []
         self._started = self._changed_at = 0
         self._room = self.capacity.clusters
@@ -134,7 +135,22 @@ class Machine:
         if topic not in self._warnings:
             self._warnings[topic] = f"{topic}: {example}"
 
+    def postpone(self, fault: KernelFault) -> None:
+        """An undefined output is often a read that came too early. If its write turns up, the race says more."""
+        self._undefined = self._undefined or fault
+
     def run(self) -> Report:
+        try:
+            self._run()
+        except KernelFault as fault:
+            if self._undefined and fault.kind not in ("race", "barrier-misuse"):
+                raise self._undefined from None
+            raise
+        if self._undefined:
+            raise self._undefined
+        return Report(tuple(self._warnings.values()), self.steps, self.bank_conflicts)
+
+    def _run(self) -> None:
         timeouts, progress = 0, -1
         while warps := self._resident_warps():
             if self._round(warps) or self._land(warps):
@@ -143,7 +159,6 @@ class Machine:
             self._time_out(warps, timeouts)
         while self.in_flight:
             self.in_flight.pop(0).land()
-        return Report(tuple(self._warnings.values()), self.steps, self.bank_conflicts)
 
     def _resident_warps(self) -> list["Warp"]:
         """Starts clusters in place of those that have ended."""
@@ -154,7 +169,7 @@ class Machine:
             self._check_pace(total)
         elif self._polls and self.steps - self._changed_at > _PATIENCE:
             self._changed_at, self._room = self.steps, min(2 * self._room, _MOST_BLOCKS // size)
-        while len(running) < self._room and self._started < total:
+        while len(running) < self._room and self._started < total and not self._undefined:
             running.append(Cluster(self, self._started))
             self._started += 1
         self._resident = running

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 from tmabench.emulator.clocks import EXECUTED, Access, Clock
 
@@ -36,11 +37,14 @@ class Ordering:
         """What each of these lanes knows. The caller must not keep it."""
         if not self._private:
             return self.clock
-        clock = self.clock.copy()
+        groups = [(lanes, self.clock)]  # Lanes that know the same.
         for owners, private in self._private.items():
-            if not lanes & ~owners:
+            outside = [(group & ~owners, clock) for group, clock in groups if group & ~owners]
+            inside = [(group & owners, clock.copy()) for group, clock in groups if group & owners]
+            for _, clock in inside:
                 clock.join(private)
-        return clock
+            groups = outside + inside
+        return reduce(Clock.meet, (clock for _, clock in groups))
 
     def snapshot(self, lanes: int) -> Clock:
         """What any of these lanes knows. Whatever the warp does next is later than it."""

@@ -251,7 +251,7 @@ def _store(d: Decoder, rank: int, hints: int, reduction: str | None) -> Step:
             data, undefined = memory.load(chunks, CHUNK, access)
             if box.tensor is not None and undefined is not None and undefined.reshape(box.shape)[box.inside].any():
                 message = f"{access} stores undefined bytes to global memory{warp.block.poison_source()}"
-                raise KernelFault("uninitialised", access.line, message)
+                warp.machine.postpone(KernelFault("uninitialised", access.line, message))
             return lambda: _write(box, data, reduction, dtype)
 
         groups.add(read)

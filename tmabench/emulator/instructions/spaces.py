@@ -85,7 +85,7 @@ def store(warp: "Warp", space: str, addresses: Array, lanes: Lanes, values: Arra
         check_started(warp, lanes.bits)
         if undefined is not None and warp.machine.hazards:
             address = int(addresses[undefined.any(axis=1)][0])
-            raise warp.undefined(f"what it stores to {warp.machine.memory.describe(address)}")
+            warp.machine.postpone(warp.undefined(f"what it stores to {warp.machine.memory.describe(address)}"))
         for chosen, table, rows in warp.machine.memory.pieces(warp, addresses, size):
             table[rows] = values[chosen]
     elif space in SHARED:
