@@ -142,7 +142,7 @@ def _ptx_kernel(problem: StreamProblem, config: StreamConfig) -> Kernel:
         reader.release_previous()
 
     k.comment("Each warp writes its sum, and its share of the zeros that stand for absent warps.")
-    own, warps = tiles.first * _WARPS + warp, tiles.stride * _WARPS
+    own, warps = tiles.first * _WARPS + warp, tiles.resident * _WARPS
     value = lane.equals(0).select(k.warp_sum(total), 0)
     for first in k.range("first_sum", own, _SUMS, warps * WARP):
         place = first + lane * warps

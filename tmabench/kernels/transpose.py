@@ -203,10 +203,15 @@ class Transpose(Workload[TransposeProblem]):
 
     def suggestions(self, problem: TransposeProblem) -> Iterator[Mapping[str, Value]]:
         rows, columns = (min(128, max(16, 1 << (size - 1).bit_length())) for size in problem.shape)
-        for height, width, stages, blocks in ((128, 128, 4, 1), (64, 128, 4, 2), (128, 64, 4, 2), (64, 64, 4, 4)):
+        for height, width, others in (
+            (128, 128, {"stages": 4, "raster": 8}),
+            (64, 64, {"stages": 2, "raster": 16, "blocks_per_sm": 6, "tiles_per_block": 1}),
+            (128, 64, {"stages": 2, "raster": 8, "blocks_per_sm": 3, "tiles_per_block": 2}),
+            (128, 128, {"stages": 4}),
+            (64, 128, {"stages": 4, "blocks_per_sm": 2}),
+        ):
             height, width = min(height, rows), min(width, columns)
-            swizzle = 2 * min(64, height, width)
-            yield {"box": f"{height}x{width}", "swizzle": swizzle, "stages": stages, "blocks_per_sm": blocks}
+            yield {"box": f"{height}x{width}", "swizzle": 2 * min(64, height, width), **others}
 
     def call(self, a: "Tensor") -> tuple[TransposeProblem, dict[str, "Tensor"]]:
         problem = self.problem(Keys(self.name, {"shape": tuple(a.shape), "dtype": a.dtype}, self.keys))

@@ -17,7 +17,7 @@ from tmabench.kernels.pipeline.ring import Ring, Slot, Writer
 from tmabench.kernels.workload import Demand
 from tmabench.ptx import Builder, Int, IntLike, MapParam, Predicate, SharedPointer, TileLayout
 
-MODELLED = frozenset({"box", "swizzle", "stages", "blocks_per_sm"})
+MODELLED = frozenset({"box", "swizzle", "stages", "blocks_per_sm", "tiles_per_block"})
 
 
 @dataclass(frozen=True)
@@ -167,10 +167,6 @@ class Tiling:
         require(
             self.panels <= 64, "a stage would take more than 64 TMA instructions: use a wider swizzle or narrower box"
         )
-        require(
-            not config.run or config.prefetch < config.run,
-            "a block prefetches only its own tiles: use a prefetch below tiles_per_block",
-        )
         block = config.stages * self.slot_bytes + Ring.barrier_bytes(config.stages) + other_shared_bytes
         require(
             config.blocks_per_sm * round_up(block + limits.SHARED_BYTES_RESERVED, 128) <= limits.SHARED_BYTES_PER_SM,
@@ -229,17 +225,22 @@ class TileWalk:
         total = sizes.maximum(total, at_least) if at_least else total
         self._counts = [k.divisor(f"tiles_along_{axis}", count) for axis, count in enumerate(counts[:-1])]
         self.count = k.integer("tiles", total)
-        self.stride: IntLike
-        if run := tiling.config.run:
-            self.blocks = sizes.ceil_div(total, run)
-            self.first, self.stride = k.block_index() * run, 1
-            self.count = self.count.minimum(self.first + run).named("end_of_run")
-        else:
-            self.blocks = sizes.minimum(total, sizes.SMS * tiling.config.blocks_per_sm)
-            self.first, self.stride = k.block_index(), k.block_count()
+        self._run, resident = tiling.config.run, sizes.SMS * tiling.config.blocks_per_sm
+        self.blocks = sizes.ceil_div(total, self._run) if self._run else sizes.minimum(total, resident)
+        self.first = k.block_index() * (self._run or 1)
+        self.resident = k.integer("resident", resident) if self._run else k.block_count()
 
     def indices(self) -> Iterator[Int]:
-        return self._k.range("tile", self.first, self.count, self.stride)
+        if self._run:
+            return self._k.range("tile", self.first, self.count.minimum(self.first + self._run))
+        return self._k.range("tile", self.first, self.count, self.resident)
+
+    def ahead(self, index: Int, steps: int) -> Int:
+        """The tile that many steps on: this block's or, past the end of its run, that of one which will replace it."""
+        if not self._run:
+            return index + self.resident * steps
+        runs, place = divmod(index - self.first + steps, self._run)
+        return self.first + runs * self.resident * self._run + place
 
     def corner(self, index: Int) -> tuple[Int, ...]:
         places = []
@@ -324,7 +325,7 @@ def produce(
         if companion:
             companion.load(index, slot)
         if config.prefetch:
-            ahead = index + tiles.stride * config.prefetch
+            ahead = tiles.ahead(index, config.prefetch)
             with k.when(ahead < tiles.count):
                 for _, coordinates in tiles.panels(ahead):
                     k.tma_prefetch(source, coordinates)
