@@ -4,10 +4,12 @@ import dataclasses
 import itertools
 import random
 import re
+from pathlib import Path
 
 import pytest
 
 from tmabench.kernels import WORKLOADS, Space, Variant, make_case
+from tmabench.tuning.study import read_study
 
 CASES = {
     "gemm": {"m": 4096, "n": 4096, "k": 4096},
@@ -57,3 +59,22 @@ def test_the_small_problem_runs_the_very_same_ptx(name):
             variant = Variant(space.case, config)
             assert Variant(variant.small_case(), config).program() == variant.program()
             assert variant.small_case().unaddressable is None
+
+
+@pytest.mark.parametrize(
+    ("study", "knob"),
+    [
+        ("box", "box"),
+        ("swizzle", "swizzle"),
+        ("stages", "stages"),
+        ("prefetch", "prefetch"),
+        ("hints", "hint_a"),
+        ("promotion", "l2_promotion"),
+    ],
+)
+def test_a_shipped_study_sweeps_each_knob_over_valid_configs_only(study, knob):
+    for entry in read_study(Path(__file__).parents[2] / f"configs/sweep-{study}.toml").entries:
+        space = Space(entry.case, entry.settings)
+        assert len(space.settings[knob]) > 1
+        for values in itertools.product(*space.settings.values()):
+            assert space.rejection(space.default.replace(**dict(zip(space.settings, values, strict=True)))) is None

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -62,3 +65,9 @@ def test_buffers_are_aligned_and_named_in_the_header():
     kernel = k.finish(32, 1)
     assert kernel.shared_bytes == 1124
     assert kernel.ptx.startswith("// what it is for\n//   shared [0, 24): full\n//   shared [1024, 1124): ring\n")
+
+
+@pytest.mark.parametrize("page", ["builder.md", "workloads.md"])
+def test_the_example_in_the_manual_runs(page):
+    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.DOTALL)
+    exec(example, {})
