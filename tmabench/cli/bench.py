@@ -15,15 +15,19 @@ def bench(
         Path | None, typer.Argument(metavar="[STUDY]", help="Only this study's cases. Otherwise, every stored winner.")
     ] = None,
     results: options.Results = options.RESULTS,
+    commit: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The commit under test, for regress to quote.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Time the stored winners and their baselines again.
 
     Each is rebuilt with today's code and toolchain, and checked. It needs a Hopper GPU, and doesn't search.
+    A case that comes out much slower than its history is timed again in a fresh process.
     """
     from tmabench.cli.watch import Watch, opened
     from tmabench.cli.winners import exit_status, print_winners, winners_document
-    from tmabench.jobs.bench import bench_case, cases_of, stored_winners
+    from tmabench.jobs.bench import Bench, cases_of, stored_winners
     from tmabench.tuning.budget import Budget
     from tmabench.tuning.journal import Journal
     from tmabench.tuning.loop import Tester
@@ -32,10 +36,10 @@ def bench(
     study = read_study(study_file) if study_file else None
     with opened(options.DeviceChoice.GPU) as device:
         winners = stored_winners(results, device.identity.gpu)
-        cases = list(dict.fromkeys(entry.case for entry in study.entries)) if study else cases_of(winners.values())
+        cases = list(dict.fromkeys(entry.case for entry in study.entries)) if study else cases_of(winners)
         with Journal(results, study or Study("bench", ())) as journal, Watch(len(cases)) as watch:
             tester = Tester(device, journal, Budget(), watch)
-            outcomes = [bench_case(tester, case, winners.get(case.name)) for case in cases]
+            outcomes = Bench(tester, results, winners, commit).run(cases)
     if as_json:
         print_json(winners_document(device.identity, outcomes))
     else:

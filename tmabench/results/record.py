@@ -61,11 +61,14 @@ class Record:
     flops: float
     bytes: float
     floor_ms: float
+    peak_flops: float | None = None  # Of the chip, a second, on this case's elements.
+    peak_bytes_per_s: float | None = None
 
     status: str
     reason: str = ""
     time_ms: float | None = None
     samples_ms: tuple[float, ...] = ()
+    drift: float | None = None  # In a search: how many times slower the GPU ran than at the case's first trial.
     baseline_ms: float | None = None
     estimate_ms: float | None = None
     checked: str | None = None
@@ -111,13 +114,15 @@ class Record:
             timestamp=time.time(),
             phase=phase,
             workload=case.workload.name,
-            workload_file=os.path.relpath(file) if (file := getattr(case.workload, "file", None)) else None,
+            workload_file=os.path.relpath(file) if (file := case.workload.file) else None,
             case=case.name,
             problem=json.dumps(case.values),
             config=trial.variant.config.json,
             flops=float(case.work.flops),
             bytes=float(case.work.bytes),
             floor_ms=identity.chip.floor_ms(case.work),
+            peak_flops=identity.chip.peak_flops(case.work.element_bytes),
+            peak_bytes_per_s=identity.chip.dram_bytes_per_s,
             torch=_torch_version(),
             tmabench=__version__,
             driver=identity.driver,
@@ -140,9 +145,9 @@ class Record:
 
     @property
     def cost_ms(self) -> float:
-        """What a search ranks by: the time or, from the model, the estimate. A failure comes last."""
+        """What a search ranks by: the time less the GPU's drift or, from the model, the estimate. Failures are last."""
         cost = self.estimate_ms if self.device == "model" else self.time_ms
-        return cost if cost and self.status == "ok" else float("inf")
+        return cost / (self.drift or 1) if cost and self.status == "ok" else float("inf")
 
 
 @functools.cache

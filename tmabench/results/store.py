@@ -64,7 +64,7 @@ class Writer:
         try:
             with self._lock:
                 if len(table := _read_lines(self._path)):
-                    pq.write_table(table, partial, compression="zstd")
+                    pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
                     _sync(partial)
                     partial.replace(self._path.with_suffix(".parquet"))
                     _sync(self._path.parent)
@@ -83,15 +83,21 @@ class Writer:
         return StoreError(f"the results folder {self._path.parent} can't be written ({cause}): give --results another")
 
 
-def read_table(folder: Path) -> pa.Table:
+def read_table(folder: Path, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
     """Every trial in the files directly in `folder`, oldest first. A damaged file draws a `StoreWarning`."""
     tables: dict[Path, pa.Table] = {}
+    names = list(dict.fromkeys([*columns, "id", "timestamp"]))
     # A listing misses a run, or names a file that is gone, if the run is compacted meanwhile. The next one has it.
     while unread := [path for path in _list(folder) if path not in tables]:
-        tables |= {path: _read_file(path) for path in unread}
-    table = pa.concat_tables([SCHEMA.empty_table(), *tables.values()])
+        tables |= {path: _read_file(path).select(names) for path in unread}
+    table = pa.concat_tables([SCHEMA.empty_table().select(names), *tables.values()])
     _, first = np.unique(pc.dictionary_encode(table["id"].combine_chunks()).indices.to_numpy(), return_index=True)
-    return table.take(first[np.argsort(table["timestamp"].to_numpy()[first], kind="stable")])
+    order = first[np.argsort(table["timestamp"].to_numpy()[first], kind="stable")]
+    # Runs seldom overlap, so long stretches are in order already, and slices of them cost no memory.
+    starts = np.flatnonzero(np.diff(order, prepend=-2) != 1)
+    if not 0 < len(starts) <= len(tables):
+        return table.take(order)
+    return pa.concat_tables(map(table.slice, order[starts], np.diff(starts, append=len(order))))
 
 
 def read_records(folder: Path, cases: Sequence[str] = ()) -> list[Record]:
@@ -103,7 +109,8 @@ def read_records(folder: Path, cases: Sequence[str] = ()) -> list[Record]:
 
 def _list(folder: Path) -> list[Path]:
     try:
-        paths = {path for path in folder.iterdir() if path.suffix in (".jsonl", ".parquet")}
+        # A copy made on a Mac may put a hidden `._NAME` beside each file.
+        paths = {path for path in folder.iterdir() if path.suffix in (".jsonl", ".parquet") and path.name[0] != "."}
     except OSError as error:
         raise StoreError(f"the results folder {folder} can't be read: {error.strerror}") from None
     return sorted(path for path in paths if path.suffix == ".parquet" or path.with_suffix(".parquet") not in paths)
@@ -136,23 +143,24 @@ def _parse(path: Path, line: bytes) -> dict[str, Any] | None:
         return None
     if not isinstance(row, dict):
         return None
-    _check_format(path, row.get("format"))
+    check_format(path, row.get("format"))
     return row if all(row.get(name) is not None for name in _REQUIRED) else None
 
 
 def _read_parquet(path: Path) -> pa.Table:
-    with pq.ParquetFile(path) as file:
+    with pq.ParquetFile(path, page_checksum_verification=True) as file:
         table = file.read()
     present = set(table.column_names)
     if "format" in present:
-        _check_format(path, pc.max(table["format"]).as_py())
+        check_format(path, pc.max(table["format"]).as_py())
     if missing := [name for name in sorted(_REQUIRED) if name not in present or table[name].null_count]:
         raise ValueError(f"it lacks {', '.join(missing)}")
     columns = [table[f.name].cast(f.type) if f.name in present else pa.nulls(len(table), f.type) for f in SCHEMA]
     return pa.table(columns, schema=SCHEMA)
 
 
-def _check_format(path: Path, found: object) -> None:
+def check_format(path: Path, found: object) -> None:
+    """A newer file is an error, not a warning: leaving it out would hide the newest results."""
     if isinstance(found, int) and found > FORMAT:
         raise StoreError(f"{path} has format {found}, and this tmabench reads up to {FORMAT}: upgrade tmabench")
 
