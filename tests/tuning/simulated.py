@@ -1,13 +1,16 @@
 """A GPU that is only arithmetic, for tests and benchmarks of the search. It samples by the real device's rules."""
 
+import contextlib
 import functools
+import logging
 import math
 import random
 import statistics
 import time
 import zlib
 
-from tmabench.devices import Device, DeviceError, Effort, Identity, Spent, Trial, sampling
+from tmabench import devices
+from tmabench.devices import Device, DeviceError, Effort, GpuProbe, Identity, Spent, Trial, sampling
 from tmabench.devices.estimate import estimate_ms
 from tmabench.hopper import H100_SXM
 from tmabench.jobs.tune import tune_on
@@ -144,3 +147,22 @@ def tune_simulated(study, folder, *gpus, time_s=None, **strategy):
 def outcomes_of(tuning):
     (outcomes,) = tuning.outcomes.values()
     return outcomes
+
+
+def simulate_gpu(**options):
+    """Run on a Dask worker, gives it a simulated GPU."""
+    devices.probe_gpu = GpuProbe
+    devices.open_device = lambda choice: SimulatedGpu(**options)
+
+
+@contextlib.contextmanager
+def local_cluster(workers):
+    """A client of a cluster that listens on 127.0.0.1 alone. A nanny starts each killed worker again."""
+    from distributed import Client, LocalCluster
+
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=workers, threads_per_worker=1, silence_logs=logging.CRITICAL, **addresses) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client

@@ -10,7 +10,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from tmabench.tuning.fleet import Fleet, Openers
 Choice = Literal["auto", "gpu", "model"]
 
 _CONNECT_S = 5.0
+_CHECK_EVERY_S = 0.5
 _PATIENCE_S = 30.0  # For a first worker, or for a nanny to start the last one again.
 _LEASE_S = 60.0  # A worker's first task imports this package, perhaps from a network file system.
 
@@ -36,6 +37,8 @@ def cluster_fleet(address: str, choice: Choice, note: Callable[[str], None]) -> 
         raise DeviceError("--cluster needs Dask: pip install 'tmabench[cluster]'") from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # Each loss is reported once, in our own words.
     try:
+        if not address.strip():  # Dask would start a cluster of its own.
+            raise ValueError("it is empty")
         client = Client(address, timeout=_CONNECT_S, set_as_default=False)
     except (ValueError, TypeError) as error:
         raise InputError(f"--cluster {address}: {error}; give a scheduler's address, as in tcp://HOST:8786") from None
@@ -123,9 +126,15 @@ class _RemoteDevice(Device):
         self._lease.release()
 
     def _call(self, method: str, *arguments: object) -> Any:
+        async def ask() -> Any:
+            return await self._client.run(_serve, self._name, method, *arguments, workers=[self._worker])
+
         with _as_loss("it was lost"):
-            replies = self._client.run(_serve, self._name, method, *arguments, workers=[self._worker])
-            answer, self._spent = replies[self._worker]
+            replies = asyncio.run_coroutine_threadsafe(ask(), self._client.loop.asyncio_loop)
+            while not wait([replies], _CHECK_EVERY_S).done:  # Dask would try to reach a dead worker for 30 s.
+                if self._worker not in self._client.nthreads():
+                    raise DeviceError("it was lost (it has left the cluster)")
+            answer, self._spent = replies.result()[self._worker]
         return answer
 
 
