@@ -73,6 +73,14 @@ def test_a_cluster_whose_second_block_has_no_tile_is_right():
         assert torch.equal(found, (a.float() @ w.float().t()).bfloat16())
 
 
+@pytest.mark.parametrize("k", [8, 72])
+def test_deferred_stores_are_all_made_when_k_has_fewer_steps_than_they_have_rounds(k):
+    knobs = {"block_m": 128, "block_n": 208, "block_k": 64, "stages": 5, "epilogue": "deferred", "cluster": "1x1"}
+    a, w = integers(700, k), integers(200, k, seed=1)
+    found = tmabench.kernel("gemm", **knobs, swap_ab=False)(a, w.t())
+    assert torch.equal(found, (a.float() @ w.float().t()).bfloat16())
+
+
 def test_the_parts_of_a_split_k_are_added_in_rank_order():
     """In fp32, (2^24 + 1) - 2^24 + 3 is 3. Any other order that starts elsewhere keeps the 1."""
     a, w = torch.zeros(64, 256, dtype=torch.bfloat16), torch.ones(32, 256, dtype=torch.bfloat16)

@@ -16,6 +16,7 @@ class Rates:
     launch_s: float = 2.2e-6  # Between two kernels of a graph, with the first load and the last store.
     clock_share: float = 1.0
     sustained_share: float = 0.9  # Of the tensor cores' peak, at the power limit.
+    l2_power_share: float = 0.2  # Of that limit, taken by an L2 that is fully busy.
     dram_share: float = 0.92
     l2_bytes_per_clock: float = 40.0  # For each SM, with all of them loading.
     sm_bytes_per_clock: float = 64.0  # Into one SM.
@@ -36,16 +37,17 @@ def estimate_s(demand: Demand, chip: Chip, rates: Rates = FITTED) -> float:
         return norm
 
     clock_hz = chip.tensor_clock_hz * rates.clock_share
-    step = slowest(
-        demand.step_clocks + rates.step_clocks,
+    load = slowest(
         demand.stage_bytes / rates.sm_bytes_per_clock,
         demand.stage_boxes * rates.box_clocks + demand.stage_bytes / demand.row_bytes * rates.row_clocks,
-        rates.latency_clocks / (demand.stages - 1),
     )
+    step = slowest(demand.step_clocks + rates.step_clocks, load, (rates.latency_clocks + load) / (demand.stages - 1))
+    tensor_clocks = demand.flops / chip.peak_flops(demand.element_bytes) * clock_hz
+    l2_clocks = demand.l2_bytes / (chip.sms * rates.l2_bytes_per_clock)
     stream_clocks = slowest(
         demand.tiles * (demand.steps * step + demand.tile_clocks * rates.epilogue_scale),
-        demand.flops / (chip.peak_flops(demand.element_bytes) * rates.sustained_share) * clock_hz,
-        demand.l2_bytes / (chip.sms * rates.l2_bytes_per_clock),
+        tensor_clocks / rates.sustained_share + l2_clocks * rates.l2_power_share,
+        l2_clocks,
         demand.dram_bytes / (chip.dram_bytes_per_s * rates.dram_share) * clock_hz,
     )
     return rates.launch_s + (stream_clocks + demand.tail_clocks * rates.epilogue_scale) / clock_hz

@@ -51,7 +51,7 @@ def matmul_demand(geometry: Geometry, m: int, n: int, k: int, batch: int, chip: 
         step_clocks=_step_clocks(geometry, together),
         tile_clocks=exposed,
         tail_clocks=epilogue - exposed + _CLUSTER_CLOCKS * (geometry.cluster_size > 1),
-        flops=2 * batch * m * n * k,
+        flops=2 * blocks * steps * config.block_m * config.block_n * config.block_k,
         element_bytes=geometry.dtype.size_bytes,
     )
 
@@ -67,8 +67,8 @@ def _step_clocks(geometry: Geometry, together: int) -> float:
 
 
 def _epilogue_clocks(geometry: Geometry) -> float:
-    """Rounds that reuse a staging buffer wait for TMA to read it."""
-    stored = geometry.rows * geometry.columns * 2 / 64 + 150 * (geometry.rounds - geometry.staging_buffers)
+    """Each round after the first waits for TMA to read the staging buffer."""
+    stored = geometry.rows * geometry.columns * 2 / 64 + 300 * (geometry.rounds - 1)
     exchanged = _CLUSTER_CLOCKS + geometry.exchange_bytes / 16 if geometry.config.split_k > 1 else 0
     return 200 + stored + exchanged
 

@@ -1,13 +1,13 @@
 """The epilogue: scale, add the bias, round, and store through stmatrix and TMA.
 
-Each warp stores its own 16 rows of each accumulator from buffers of its own, so no warp waits for another.
+Each warp stores its own 16 rows of each accumulator from a buffer of its own, so no warp waits for another.
 """
 
 import math
 from dataclasses import dataclass
 
 from tmabench.hopper import Element, MapFormat
-from tmabench.kernels.pipeline.geometry import ROUND_COLUMNS, WARP_ROWS, Geometry
+from tmabench.kernels.pipeline.geometry import WARP_ROWS, Geometry
 from tmabench.kernels.pipeline.scheduler import Tile
 from tmabench.ptx import (
     WGMMA_M,
@@ -19,7 +19,6 @@ from tmabench.ptx import (
     Int,
     MapParam,
     SharedPointer,
-    TileLayout,
 )
 
 _PIECE_COLUMNS = 16  # What one stmatrix.x4 writes of a warp's rows.
@@ -41,20 +40,9 @@ class Output:
 
 
 def output_format(geometry: Geometry, rank: int = 2) -> MapFormat:
-    layout = _box_layout(geometry)
+    layout = geometry.store_layout
     element = Element.FLOAT16 if geometry.output_type == "f16" else Element.BFLOAT16
     return MapFormat(element, (layout.row_bytes // 2, layout.rows, *[1] * (rank - 2)), layout.swizzle_bytes)
-
-
-def _box_columns(geometry: Geometry) -> int:
-    return math.gcd(geometry.columns, ROUND_COLUMNS)
-
-
-def _box_layout(geometry: Geometry) -> TileLayout:
-    rows, across = (
-        (_box_columns(geometry), WARP_ROWS) if geometry.config.swap_ab else (WARP_ROWS, _box_columns(geometry))
-    )
-    return TileLayout(rows, 2 * across, swizzle_bytes=2 * across)
 
 
 class Epilogue:
@@ -67,7 +55,7 @@ class Epilogue:
         self.pairs = [[Int(k, "rounded") for _ in range(geometry.columns // 4)] for _ in range(geometry.row_blocks)]
         group_top = warp // 4 % geometry.groups_per_tile * (geometry.row_blocks * WGMMA_M)
         self._top = (group_top + warp % 4 * WARP_ROWS).named("warp_row")
-        self._buffers = staging.at(warp // geometry.config.split_k, geometry.staging_buffers * geometry.round_bytes)
+        self._buffer = staging.at(warp // geometry.config.split_k, geometry.warp_staging_bytes)
 
     def round(self, total: list[Accumulator], tile: Tile) -> None:
         """Fills `pairs`, after which the accumulators are free."""
@@ -85,31 +73,32 @@ class Epilogue:
                 k.pack(pair, values[2 * i], values[2 * i + 1], self._geometry.output_type)
 
     def store(self, tile: Tile) -> None:
+        for round in range(self._geometry.rounds):
+            self.store_round(tile, round)
+
+    def store_round(self, tile: Tile, round: int) -> None:
+        """As many boxes as the warp's buffer holds, under one fence."""
         k, geometry = self._k, self._geometry
-        width, box_bytes = _box_columns(geometry), _box_layout(geometry).size_bytes
+        width, layout = geometry.store_columns, geometry.store_layout
         boxes = [(block, left) for block in range(geometry.row_blocks) for left in range(0, geometry.columns, width)]
+        placed = list(enumerate(boxes[round * geometry.staged_boxes :][: geometry.staged_boxes]))
         pieces = self._piece_rows()
-        per_round = geometry.round_bytes // box_bytes
-        for round in range(geometry.rounds):
-            first_place = round % geometry.staging_buffers * per_round
-            placed = list(enumerate(boxes[round * per_round : (round + 1) * per_round], first_place))
-            if round == 0 or round >= geometry.staging_buffers:  # An earlier store may still be reading this buffer.
-                k.wait_stores(pending=geometry.staging_buffers - 1 if round else 0)
-                k.sync_warp()
+        k.wait_stores(pending=0)  # An earlier store may still be reading the buffer.
+        k.sync_warp()
+        for place, (block, left) in placed:
+            pairs = self.pairs[block][left // 4 : (left + width) // 4]
+            for i, rows in enumerate(pieces):
+                values = pairs[4 * i : 4 * i + 4]
+                k.stmatrix(rows.at(place, layout.size_bytes), values, len(values), transpose=self._swapped)
+        k.fence_proxy()
+        k.sync_warp()
+        with k.one_lane():
             for place, (block, left) in placed:
-                pairs = self.pairs[block][left // 4 : (left + width) // 4]
-                for i, rows in enumerate(pieces):
-                    values = pairs[4 * i : 4 * i + 4]
-                    k.stmatrix(rows.at(place, box_bytes), values, len(values), transpose=self._swapped)
-            k.fence_proxy()
-            k.sync_warp()
-            with k.one_lane():
-                for place, (block, left) in placed:
-                    row = self._top + block * WGMMA_M
-                    corner = (tile.n + row, tile.m + left) if self._swapped else (tile.n + left, tile.m + row)
-                    source = self._buffers.at(place, box_bytes)
-                    k.tma_store(self._output.map, corner + tile.batch, source, geometry.config.hint_out)
-                k.commit_stores()
+                row = self._top + block * WGMMA_M
+                corner = (tile.n + row, tile.m + left) if self._swapped else (tile.n + left, tile.m + row)
+                source = self._buffer.at(place, layout.size_bytes)
+                k.tma_store(self._output.map, corner + tile.batch, source, geometry.config.hint_out)
+            k.commit_stores()
 
     def drain(self) -> None:
         """Shared memory must outlive the stores that read it."""
@@ -117,11 +106,11 @@ class Epilogue:
 
     def _piece_rows(self) -> list[SharedPointer]:
         """For each stmatrix of a box, the row that this lane points at."""
-        layout, lane = _box_layout(self._geometry), self._lane
-        pieces = range(0, _box_columns(self._geometry), _PIECE_COLUMNS)
+        layout, lane = self._geometry.store_layout, self._lane
+        pieces = range(0, self._geometry.store_columns, _PIECE_COLUMNS)
         if not self._swapped:
-            return [layout.unit(self._buffers, lane % 16, lane // 16 + left // 8) for left in pieces]
-        first = layout.unit(self._buffers, (lane % 8 + lane // 16 * 8) % layout.rows, lane // 8 % 2)
+            return [layout.unit(self._buffer, lane % 16, lane // 16 + left // 8) for left in pieces]
+        first = layout.unit(self._buffer, (lane % 8 + lane // 16 * 8) % layout.rows, lane // 8 % 2)
         return [first.at(layout.offset(left, 0)) for left in pieces]
 
     def _biases(self, bias: Bias, tile: Tile) -> list[list[Float]]:

@@ -1,5 +1,6 @@
 """The knobs of a matrix-multiply pipeline, what follows from them, and the rules that reject a config."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,9 +22,9 @@ from tmabench.kernels.pipeline.ring import Ring
 from tmabench.ptx import BARRIER_BYTES, WGMMA_K_BYTES, WGMMA_M, HalfType, InputType, Major, TileLayout
 
 WARP_ROWS = 16  # Of a wgmma's 64.
-ROUND_COLUMNS = 64  # A warp stores its result this many columns at a time.
 
 _MOST_BOXES = 64
+_LEAST_STAGING_BYTES = WARP_ROWS * 128  # The widest box that a warp stores.
 _WORKING_REGISTERS = 40  # Addresses and counters.
 _HELD_REGISTERS = 192  # What a consumer's 232 leave for results, once addresses and counters have theirs.
 _ENTRY_REGISTERS = 112  # The same, for the 168 that each of three warpgroups starts with.
@@ -162,28 +163,38 @@ class Geometry:
         return self.storing_warps * (self.config.split_k - 1) * self.warp_result_bytes
 
     @property
-    def round_bytes(self) -> int:
-        return WARP_ROWS * min(ROUND_COLUMNS, self.row_blocks * self.columns) * 2
+    def store_columns(self) -> int:
+        """Of the boxes in which a warp stores its rows: as wide as a swizzle can be, and a divisor of the tile."""
+        return math.gcd(self.columns, 64)
+
+    @cached_property
+    def store_layout(self) -> TileLayout:
+        rows, across = (self.store_columns, WARP_ROWS) if self.config.swap_ab else (WARP_ROWS, self.store_columns)
+        return TileLayout(rows, 2 * across, swizzle_bytes=2 * across)
 
     @cached_property
     def rounds(self) -> int:
-        return ceil_div(self.warp_result_bytes // 2, self.round_bytes)
+        """How often a warp fills its staging buffer to store a tile: as seldom as the ring leaves room for."""
+        room = max(_LEAST_STAGING_BYTES, (SHARED_BYTES_PER_BLOCK - self._bytes_before_staging) // self.storing_warps)
+        return ceil_div(self._store_boxes, room // self.store_layout.size_bytes)
 
-    @cached_property
-    def staging_buffers(self) -> int:
-        """For each storing warp: as many of its rounds as there is room for."""
-        room = SHARED_BYTES_PER_BLOCK - self._bytes_before_staging
-        return max(1, min(self.rounds, room // (self.storing_warps * self.round_bytes)))
+    @property
+    def staged_boxes(self) -> int:
+        return ceil_div(self._store_boxes, self.rounds)
+
+    @property
+    def warp_staging_bytes(self) -> int:
+        return self.staged_boxes * self.store_layout.size_bytes
 
     @cached_property
     def shared_bytes(self) -> int:
-        return self._bytes_before_staging + self.staging_buffers * self.storing_warps * self.round_bytes
+        return self._bytes_before_staging + self.storing_warps * self.warp_staging_bytes
 
     @property
     def most_stages(self) -> int:
-        """The deepest ring that leaves room for the barriers and one staging buffer a warp."""
-        others = self.exchange_bytes + 1024 + self.storing_warps * self.round_bytes
-        return (SHARED_BYTES_PER_BLOCK - others) // self.stage_bytes
+        """The deepest ring that leaves room for the barriers and the smallest staging buffers."""
+        staging = self.storing_warps * min(_LEAST_STAGING_BYTES, self.warp_result_bytes // 2)
+        return (SHARED_BYTES_PER_BLOCK - self.exchange_bytes - 1024 - staging) // self.stage_bytes
 
     @cached_property
     def held_registers(self) -> int:
@@ -253,6 +264,10 @@ class Geometry:
     def _layout(self, extent: int, major: Major) -> TileLayout:
         rows, across = (extent, self.config.block_k) if major is Major.K else (self.config.block_k, extent)
         return TileLayout(rows, across * self.dtype.size_bytes, knobs.or_zero(self.config.swizzle))
+
+    @property
+    def _store_boxes(self) -> int:
+        return self.row_blocks * self.columns // self.store_columns
 
     @cached_property
     def _bytes_before_staging(self) -> int:

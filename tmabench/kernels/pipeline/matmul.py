@@ -23,7 +23,7 @@ def matmul_kernel(k: Builder, geometry: Geometry, extents: Extents, a: Source, b
     a_tiles, b_tiles = _operands(k, geometry, tiles, a, b)
     exchange = Exchange(k, geometry) if config.split_k > 1 else None
     ring = Ring(k, config.stages, readers=4 * geometry.groups_per_tile, grid=geometry.multicast)
-    staging = k.shared("output staging", geometry.storing_warps * geometry.staging_buffers * geometry.round_bytes, 1024)
+    staging = k.shared("output staging", geometry.storing_warps * geometry.warp_staging_bytes, 1024)
 
     k.comment("Barriers.")
     is_producer = warp.equals(geometry.consumer_warps).named("is_producer")
@@ -56,7 +56,7 @@ def matmul_kernel(k: Builder, geometry: Geometry, extents: Extents, a: Source, b
     if geometry.pingpong:
         _take_turns(k, tiles, reader, loop, epilogue, warp // 4)
     elif config.epilogue == "deferred":
-        _store_behind_next_tile(k, tiles, loop, epilogue)
+        _store_behind_next_tile(k, tiles, loop, epilogue, geometry.rounds)
     elif exchange:
         tile = _multiply(k, tiles, loop, tiles.first)
         with exchange.summed(loop.finish(), tiles, warp, lane) as total:
@@ -93,14 +93,14 @@ def _operands(k: Builder, geometry: Geometry, tiles: Scheduler, a: Source, b: So
 
 def _multiply(k: Builder, tiles: Scheduler, loop: MainLoop, index: Int) -> Tile:
     loop.step(first=True)
-    tile = tiles.tile(index)  # Its divisions hide behind the wgmmas just started.
+    tile = tiles.tile(index)  # Its arithmetic hides behind the wgmmas just started.
     _remaining_steps(k, tiles, loop)
     return tile
 
 
-def _remaining_steps(k: Builder, tiles: Scheduler, loop: MainLoop) -> None:
+def _remaining_steps(k: Builder, tiles: Scheduler, loop: MainLoop, done: int = 1) -> None:
     k.comment("Main loop.")
-    for _ in k.range("step", 1, tiles.steps):
+    for _ in k.range("step", done - tiles.steps, 0):  # Up to zero, or ptxas would load the bound at every step.
         loop.step()
 
 
@@ -119,7 +119,8 @@ def _take_turns(k: Builder, tiles: Scheduler, ring: Reader, loop: MainLoop, epil
         epilogue.store(tile)
 
 
-def _store_behind_next_tile(k: Builder, tiles: Scheduler, loop: MainLoop, epilogue: Epilogue) -> None:
+def _store_behind_next_tile(k: Builder, tiles: Scheduler, loop: MainLoop, epilogue: Epilogue, rounds: int) -> None:
+    """Each round follows a step of its own, so that TMA has read the buffer before the next round needs it."""
     held = k.variable("held_tile", tiles.first)
     for pairs in epilogue.pairs:
         for pair in pairs:
@@ -127,9 +128,14 @@ def _store_behind_next_tile(k: Builder, tiles: Scheduler, loop: MainLoop, epilog
     for index in tiles.indices():
         loop.step(first=True)
         k.comment("The previous tile's epilogue, behind this one's first wgmmas.")
-        with k.when(index.differs(tiles.first)):
-            epilogue.store(tiles.tile(held))
+        previous = tiles.tile(held)
+        for round in range(rounds):
+            if round:
+                with k.when(tiles.steps > round):
+                    loop.step()
+            with k.when(index.differs(tiles.first)):
+                epilogue.store_round(previous, round)
         held.assign(index)
-        _remaining_steps(k, tiles, loop)
+        _remaining_steps(k, tiles, loop, done=rounds)
         epilogue.round(loop.finish(), tiles.tile(index))
     epilogue.store(tiles.tile(held))

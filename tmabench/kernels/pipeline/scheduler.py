@@ -32,7 +32,7 @@ class Scheduler:
     """Clusters take tiles in turn. A block's rank is (part of K, place along n, place along m), the last fastest."""
 
     def __init__(self, k: Builder, geometry: Geometry, extents: Extents) -> None:
-        self._k, self._geometry, self._batched = k, geometry, extents.batch is not None
+        self._k, self._geometry = k, geometry
         config, (along_m, along_n) = geometry.config, geometry.multicast
         down = sizes.ceil_div(extents.m, config.block_m * along_m)
         across = sizes.ceil_div(extents.n, config.block_n * along_n)
@@ -41,7 +41,12 @@ class Scheduler:
         clusters = count if config.split_k > 1 else sizes.minimum(count, sizes.RESIDENT_CLUSTERS)
         self.blocks: Size = clusters * geometry.cluster_size
 
-        self._down, self._across = k.integer("tiles_down", down), k.integer("tiles_across", across)
+        self._across = k.integer("tiles_across", across)
+        self._matrix_tiles = None if extents.batch is None else k.divisor("matrix_tiles", down * across)
+        self._band_tiles = k.divisor("band_tiles", across * config.raster)
+        last_band = (down + -1) // config.raster
+        self._last_band = k.integer("last_band", last_band)
+        self._last_height = k.divisor("last_band_height", down + last_band * -config.raster)
         self.count = k.integer("tiles", count)
         # Every part is as long as the longest. Past the end of K, loads bring zeros.
         self.steps = k.integer("steps", sizes.ceil_div(extents.steps, config.split_k))
@@ -61,13 +66,13 @@ class Scheduler:
         """Down a band, then across it, and back across the next, so that its first tiles find B still in L2."""
         config, (along_m, along_n) = self._geometry.config, self._geometry.multicast
         batch: tuple[Int, ...] = ()
-        if self._batched:
-            matrix, index = divmod(index, self._down * self._across)
+        if self._matrix_tiles is not None:
+            matrix, index = divmod(index, self._matrix_tiles)
             batch = (matrix,)
-        band, index = divmod(index, self._across * config.raster)
-        top = band * config.raster
-        column, row = divmod(index, (self._down - top).minimum(config.raster))
+        band, index = divmod(index, self._band_tiles)
+        is_last = band.equals(self._last_band)
+        column, row = map(is_last.select, divmod(index, self._last_height), divmod(index, config.raster))
         column = (band & 1).equals(0).select(column, self._across - 1 - column)
-        m = ((top + row) * along_m + self.place_m) * config.block_m
+        m = ((band * config.raster + row) * along_m + self.place_m) * config.block_m
         n = (column * along_n + self.place_n) * config.block_n
         return Tile(m.named("tile_m"), n.named("tile_n"), batch)

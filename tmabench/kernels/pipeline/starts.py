@@ -39,11 +39,12 @@ def designs_for(like: Geometry, m: int, n: int, k: int) -> Iterator[Geometry]:
     def fits(geometry: Geometry) -> bool:
         """No block of a cluster is always idle, and no tile is mostly padding."""
         config, (along_m, along_n) = geometry.config, geometry.multicast
-        least_m = 8 if config.swap_ab else 64
+        least_m, least_n = (8, 64) if config.swap_ab else (64, 16)
         return (
             (along_m == 1 or m > config.block_m)
             and (along_n == 1 or n > config.block_n)
             and (config.block_m < 2 * m or config.block_m == least_m)
+            and config.block_n < n + least_n
             and (config.split_k == 1 or k >= 4 * config.split_k * config.block_k)
         )
 
@@ -101,4 +102,7 @@ def small_extents(config: Config, batched: bool = False) -> tuple[int, int, int]
     block_m, block_n = int(config["block_m"]), int(config["block_n"])
     m = (down - 1) * along_m * block_m + block_m * 5 // 8 - 2
     n = (across - 1) * along_n * block_n + block_n // 32 * 16 + 8
-    return m, n, stages + 1 if parts == 1 else parts * (2 * stages + 1) - 1
+    if parts > 1:
+        return m, n, parts * (2 * stages + 1) - 1
+    # Up to four steps come before the main loop, each with a round of deferred stores.
+    return m, n, max(stages + 1, 5 if config.get("epilogue") == "deferred" else 0)
