@@ -7,8 +7,9 @@ from tmabench.driver import Module, maps, use_gpu
 def launch(made, launch, times=1):
     """The capacity, and each (kernel, launch) as the driver understood it. Nothing is run."""
     use_gpu(0)
-    nodes = libcuda.current.capture = []
+    libcuda.current.capture = None
     with Module(made.kernel, made.binary.cubin) as module:
+        nodes = libcuda.current.capture = []
         encoded = module.encode(launch)
         for _ in range(times):
             encoded(libcuda.STREAM)

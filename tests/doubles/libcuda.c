@@ -6,3 +6,6 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
     if (status) *status = *function ? 0 : 1;
     return 0;
 }
+
+/* Stands in for any function, where a benchmark wants the cost of calling it alone. */
+int succeed(void) { return 0; }

@@ -12,19 +12,22 @@ import re
 import signal
 import struct
 import sys
+import threading
 import time
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
 from tests.doubles import map_rules
+from tests.doubles.launches import Launches
 from tests.doubles.map_rules import Refused, need
 from tests.doubles.script import Script, ptx_key
+from tmabench.driver import EncodedLaunch, Module
 from tmabench.hopper import Element, Im2col, Kernel, Launch, MapFormat, Scalar, TensorMap
 
 SMS = 4
-STREAM = 0x57EA
-CONTEXT = 0xC0DE
+STREAM, OTHER_STREAM = 0x57EA, 0x57EB
+CONTEXT = 0xC0DE  # The first GPU's. The others' follow it.
 _ATTRIBUTES = {16: SMS, 36: 2_619_000, 37: 5120, 38: 1 << 16, 97: 232_448}
 _CLUSTER_DIMENSION, _STREAM_SERIALIZATION = 4, 6
 _FAULT_CODES = {"out-of-bounds": 700, "misaligned": 716}
@@ -51,6 +54,7 @@ class _Config(ctypes.Structure):
 @dataclasses.dataclass
 class _Function:
     source: Kernel
+    context: int
     shared_limit: int = 48 * 1024
 
 
@@ -62,6 +66,15 @@ class Node:
     key: str
     kernel: Kernel
     launch: Launch
+    stream: int
+
+
+class _Thread(threading.local):
+    """What the driver keeps for each thread."""
+
+    def __init__(self):
+        self.contexts = []  # The current one comes last.
+        self.capture_mode = 0
 
 
 def _api(*types, context=True):
@@ -80,10 +93,15 @@ class LibCuda:
         self.sources, self.regions = {}, {}  # By cubin, and by address.
         self.functions = {}
         self.capture = None  # The nodes of the graph being captured.
+        self.encodings = 0  # Of tensor maps.
         self.error = 0  # A sticky one.
         self._maps, self._callbacks = [], {}
+        self._launches = Launches()
         self._handles = itertools.count(0x1000, 0x10)
-        self._initialised = self._has_context = False
+        self._initialised = False
+        self.thread = _Thread()
+        self.current_stream = STREAM  # Torch's, for an export.
+        self.replacements = {}  # Addresses of C functions, by the name of the driver function that each stands in for.
 
     @property
     def script(self):
@@ -95,6 +113,8 @@ class LibCuda:
 
     def find(self, name):
         name = name.decode()
+        if name in self.replacements:
+            return self.replacements[name]
         if name not in self._callbacks and name.startswith("cu") and hasattr(self, name):
             types, _ = getattr(self, name).api
             self._callbacks[name] = ctypes.CFUNCTYPE(c_int, *types)(lambda *arguments: self._call(name, arguments))
@@ -104,7 +124,7 @@ class LibCuda:
         method = getattr(self, name)
         try:
             need(self._initialised or name in ("cuInit", "cuDriverGetVersion", "cuGetProcAddress"), "no cuInit", 3)
-            need(self._has_context or not method.api[1], "no current context", 201)
+            need(self.thread.contexts or not method.api[1], "no current context", 201)
             return (self.error if method.api[1] else 0) or method(*arguments) or 0
         except Refused as refusal:
             self.log(f"refused {name}: {refusal}")
@@ -118,7 +138,7 @@ class LibCuda:
         from tmabench import emulator
 
         need(node.handle in self.functions, "the kernel's module was unloaded", 400)
-        fault = self.script.faults.get(node.key, "")
+        fault = self.script.fault(node.key)
         fault = fault.removesuffix("-when-timed") if timed else fault
         if fault == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -129,13 +149,13 @@ class LibCuda:
         if self.error or fault == "skip":
             return
         try:
-            emulator.run(node.kernel, node.launch, hazards=False)
+            self._launches.run(node.kernel, node.launch)
         except emulator.KernelFault as error:
             if error.kind == "deadlock":
                 self._hang()
             self.error = _FAULT_CODES.get(error.kind, 719)
         except emulator.Unsupported as error:
-            if "trap" not in str(error):
+            if "trap" not in str(error) and "aborted" not in str(error):
                 raise
             self.error = 719
 
@@ -156,16 +176,16 @@ class LibCuda:
 
     @_api(_INT, context=False)
     def cuDriverGetVersion(self, version):
-        version[0] = 13000
+        version[0] = self.script.cuda_version
 
     @_api(_INT, context=False)
     def cuDeviceGetCount(self, count):
-        count[0] = 1
+        count[0] = self.script.gpus
 
     @_api(_INT, c_int, context=False)
     def cuDeviceGet(self, device, ordinal):
-        need(ordinal == 0, "no such device", 101)
-        device[0] = 0
+        need(0 <= ordinal < self.script.gpus, "no such device", 101)
+        device[0] = ordinal
 
     @_api(c_void_p, c_int, c_int, context=False)
     def cuDeviceGetName(self, name, length, device):
@@ -173,7 +193,7 @@ class LibCuda:
 
     @_api(c_void_p, c_int, context=False)
     def cuDeviceGetUuid(self, uuid, device):
-        ctypes.memmove(uuid, bytes(range(16)), 16)
+        ctypes.memmove(uuid, bytes(range(device, device + 16)), 16)
 
     @_api(_INT, c_int, c_int, context=False)
     def cuDeviceGetAttribute(self, value, attribute, device):
@@ -181,15 +201,30 @@ class LibCuda:
 
     @_api(_HANDLE, c_int, context=False)
     def cuDevicePrimaryCtxRetain(self, context, device):
-        context[0] = CONTEXT
+        context[0] = CONTEXT + device
 
     @_api(c_void_p, context=False)
     def cuCtxSetCurrent(self, context):
-        self._has_context = context == CONTEXT
+        self.thread.contexts[-1:] = [context] if context else []
+
+    @_api(c_void_p, context=False)
+    def cuCtxPushCurrent(self, context):
+        need(0 <= context - CONTEXT < self.script.gpus, "no such context", 201)
+        self.thread.contexts.append(context)
+
+    @_api(_HANDLE, context=False)
+    def cuCtxPopCurrent(self, context):
+        need(self.thread.contexts, "no current context", 201)
+        context[0] = self.thread.contexts.pop()
+
+    @_api(_INT, context=False)
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        need(mode[0] in (0, 1, 2), "no such mode")
+        mode[0], self.thread.capture_mode = self.thread.capture_mode, mode[0]
 
     @_api(_INT)
     def cuCtxGetDevice(self, device):
-        device[0] = 0
+        device[0] = self.thread.contexts[-1] - CONTEXT
 
     @_api()
     def cuCtxResetPersistingL2Cache(self):
@@ -198,10 +233,11 @@ class LibCuda:
 
     @_api(_HANDLE, c_void_p)
     def cuModuleLoadData(self, module, image):
+        need(self.capture is None or self.thread.capture_mode == 2, "it allocates during a capture", 900)
         need(ctypes.string_at(image, 4) == b"\x7fELF", "not a cubin", 200)
         cubin = next(cubin for cubin in reversed(self.sources) if ctypes.string_at(image, len(cubin)) == cubin)
         module[0] = next(self._handles)
-        self.functions[module[0]] = _Function(self.sources[cubin])
+        self.functions[module[0]] = _Function(self.sources[cubin], self.thread.contexts[-1])
         self.log("load")
 
     @_api(c_void_p)
@@ -254,26 +290,44 @@ class LibCuda:
             map_rules.INTERLEAVE_BYTES[interleave],
         )
         format = MapFormat(Element(element), box, *widths, bool(fill), steps, corners)
-        self._maps.append(TensorMap(format, address, dims, strides))
+        self._write_map(destination, TensorMap(format, address, dims, strides))
+        self.encodings += 1
+
+    @_api(c_void_p, c_void_p)
+    def cuTensorMapReplaceAddress(self, destination, address):
+        old = self._read_map(destination)
+        need(destination % 128 == 0 and address and address % max(16, old.format.interleave_bytes) == 0, "alignment")
+        self._write_map(destination, dataclasses.replace(old, address=address))
+
+    def _read_map(self, address):
+        words = set(struct.unpack("<16Q", ctypes.string_at(address, 128)))
+        need(len(words) == 1 and 0 < min(words) <= len(self._maps), "it is not an encoded map")
+        return self._maps[min(words) - 1]
+
+    def _write_map(self, destination, tensor_map):
+        self._maps.append(tensor_map)
         ctypes.memmove(destination, struct.pack("<16Q", *[len(self._maps)] * 16), 128)
 
     @_api(POINTER(_Config), c_void_p, _HANDLE, c_void_p)
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         config = config[0]
         kernel = self._configured(function, config)
-        need(config.stream == STREAM, "not the runtime's stream", 400)
+        need(config.stream == self.current_stream, "not the current stream", 400)
         need(not extra, "extra is given as well as kernelParams")
-        need(self.script.faults.get(ptx_key(kernel.ptx)) != "refuse", "scripted", 701)
+        need(self.script.fault(ptx_key(kernel.ptx)) != "refuse", "scripted", 701)
         declared = re.findall(r"\.param\s[^,)]*", re.search(r"\.entry[^(]*\([^)]*\)", kernel.ptx)[0])
         arguments = tuple(self._argument(text, parameters[index]) for index, text in enumerate(declared))
-        addresses = {argument.address if isinstance(argument, TensorMap) else argument.value for argument in arguments}
+        addresses = set(map(_address, arguments))
         regions = tuple(self.regions[address] for address in addresses if address in self.regions)
-        node = Node(function, ptx_key(kernel.ptx), kernel, Launch(tuple(config.grid), arguments, regions))
+        node = Node(
+            function, ptx_key(kernel.ptx), kernel, Launch(tuple(config.grid), arguments, regions), config.stream
+        )
         self.execute(node) if self.capture is None else self.capture.append(node)
 
     def _configured(self, handle, config):
         need(handle in self.functions, "no such function", 400)
         function = self.functions[handle]
+        need(function.context == self.thread.contexts[-1], "the function is of another context", 400)
         attributes = {each.id: tuple(each.value[:3]) for each in config.attributes[: config.count]}
         need(set(attributes) <= {_CLUSTER_DIMENSION, _STREAM_SERIALIZATION}, "an unknown launch attribute")
         cluster = attributes.get(_CLUSTER_DIMENSION, (1, 1, 1))
@@ -294,9 +348,7 @@ class LibCuda:
 
     def _argument(self, declaration, address):
         if "[128]" in declaration:
-            words = set(struct.unpack("<16Q", ctypes.string_at(address, 128)))
-            need(len(words) == 1 and 0 < min(words) <= len(self._maps), "a parameter is not an encoded map")
-            return self._maps[min(words) - 1]
+            return self._read_map(address)
         kind, bits = re.search(r"\.([usbf])(8|16|32|64)\b", declaration).groups()
         raw = ctypes.string_at(address, int(bits) // 8)
         if kind == "f":
@@ -304,11 +356,31 @@ class LibCuda:
         return Scalar(f"u{bits}", int.from_bytes(raw, sys.byteorder))
 
 
+def _address(argument):
+    return argument.address if isinstance(argument, TensorMap) else argument.value
+
+
+class _WatchedLaunch(EncodedLaunch):
+    """Tells the double how much memory lies at each of its addresses."""
+
+    def __init__(self, module, launch):
+        super().__init__(module, launch)
+        by_address = {region.address: region for region in sorted(launch.regions, key=lambda each: each.size_bytes)}
+        self.regions = [by_address.get(_address(argument)) for argument in launch.arguments]
+
+    def move(self, index, address):
+        self.regions[index] = dataclasses.replace(self.regions[index], address=address)
+        super().move(index, address)
+
+    def __call__(self, stream):
+        regions = sorted(filter(None, self.regions), key=lambda region: region.size_bytes)
+        current.regions = {region.address: region for region in regions}
+        super().__call__(stream)
+
+
 def install(folder):
     """Loads the double as this process's `libcuda.so.1`. `folder` holds the built library and the script."""
     global current
-    from tmabench.driver import Module
-
     double = current = LibCuda(folder)
     library = ctypes.CDLL(str(Path(folder, "libcuda.so.1")), ctypes.RTLD_GLOBAL)
     double.finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)(double.find)
@@ -321,8 +393,7 @@ def install(folder):
         load(module, kernel, cubin)
 
     def watched_encode(module, launch):
-        double.regions.update({region.address: region for region in launch.regions})
-        return encode(module, launch)
+        return encode(module, launch) if double.replacements else _WatchedLaunch(module, launch)
 
     Module.__init__, Module.encode = watched_load, watched_encode
     return double

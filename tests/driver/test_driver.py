@@ -30,7 +30,7 @@ def call(double):
 
 def test_a_gpu_is_described_from_its_attributes(call):
     (gpu,) = call(list_gpus)
-    assert (gpu.chip.name, gpu.chip.sms, gpu.cuda_version, gpu.is_hopper) == ("test double", 4, "13.0", True)
+    assert (gpu.chip.name, gpu.chip.sms, gpu.cuda_version, gpu.is_hopper) == ("test double", 4, "13.4", True)
     assert gpu.uuid == "GPU-00010203-0405-0607-0809-0a0b0c0d0e0f"
     assert gpu.chip.dram_bytes_per_s == pytest.approx(
         3.35e12, rel=0.002

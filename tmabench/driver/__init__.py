@@ -1,7 +1,18 @@
 """Loads cubins, encodes tensor maps and launches, through the CUDA driver. Importing this doesn't touch the driver."""
 
 from tmabench.driver.calls import DriverError, NoDriver
-from tmabench.driver.gpus import Gpu, list_gpus, reset_persisting_l2, use_gpu
+from tmabench.driver.gpus import Gpu, OnGpu, list_gpus, relaxed_capture, reset_persisting_l2, use_gpu
 from tmabench.driver.module import EncodedLaunch, Module
 
-__all__ = ["DriverError", "EncodedLaunch", "Gpu", "Module", "NoDriver", "list_gpus", "reset_persisting_l2", "use_gpu"]
+__all__ = [
+    "DriverError",
+    "EncodedLaunch",
+    "Gpu",
+    "Module",
+    "NoDriver",
+    "OnGpu",
+    "list_gpus",
+    "relaxed_capture",
+    "reset_persisting_l2",
+    "use_gpu",
+]

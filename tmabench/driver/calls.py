@@ -1,10 +1,14 @@
 """Calls into `cuda.bindings`, with status codes turned into exceptions."""
 
+import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 # After one of these, every call in the process fails: only a new process can use the GPU again.
 _STICKY = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+_SIGNATURES_VERSION = 12000  # The CUDA release whose signatures `direct` is given.
+_NOT_FOUND = 500
 
 
 class NoDriver(RuntimeError):
@@ -43,3 +47,18 @@ def call(function: str, *arguments: object) -> Any:
     if int(status):
         raise DriverError(function, int(status))
     return results[0] if results else None
+
+
+@functools.cache
+def direct(function: str, *types: Any) -> Callable[..., None]:
+    """A driver function with these C argument types, for what the bindings can't pass or pass slowly."""
+    address = int(call("cuGetProcAddress", function.encode(), _SIGNATURES_VERSION, 0) or 0)
+    if not address:
+        raise DriverError(f"cuGetProcAddress({function})", _NOT_FOUND)
+    entry = ctypes.CFUNCTYPE(ctypes.c_int, *types)(address)
+
+    def checked(*arguments: object) -> None:
+        if status := entry(*arguments):
+            raise DriverError(function, status)
+
+    return checked

@@ -4,14 +4,17 @@ import contextlib
 import ctypes
 import functools
 import uuid
+from collections.abc import Iterator
+from ctypes import c_void_p
 from dataclasses import dataclass
 from typing import Any
 
-from tmabench.driver.calls import DriverError, NoDriver, bindings, call
+from tmabench.driver.calls import DriverError, NoDriver, bindings, call, direct
 from tmabench.hopper import H100_SXM, Chip
 
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
 _UNSUPPORTED_LIMIT, _NOT_SUPPORTED = 215, 801
+_CAPTURE_RELAXED = 2
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,10 @@ class Gpu:
     capability: tuple[int, int]
     cuda_version: str  # The newest that the driver supports.
     chip: Chip
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.capability[0]}{self.capability[1]}"
 
     @property
     def is_hopper(self) -> bool:
@@ -45,6 +52,35 @@ def list_gpus() -> list[Gpu]:
 def use_gpu(ordinal: int) -> None:
     """Makes this GPU's primary context the calling thread's."""
     call("cuCtxSetCurrent", _primary_context(ordinal))
+
+
+class OnGpu:
+    """Makes a GPU's primary context current for a `with` block, in any thread, and then restores the thread's own."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._context = int(_primary_context(ordinal))
+        self._push, self._pop = direct("cuCtxPushCurrent", c_void_p), direct("cuCtxPopCurrent", c_void_p)
+        self._popped = ctypes.pointer(c_void_p())
+
+    def __enter__(self) -> None:
+        self._push(self._context)
+
+    def __exit__(self, *_: object) -> None:
+        self._pop(self._popped)
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread make calls, such as those that allocate, which would spoil a graph being captured."""
+    mode, exchange = (
+        ctypes.pointer(ctypes.c_int(_CAPTURE_RELAXED)),
+        direct("cuThreadExchangeStreamCaptureMode", c_void_p),
+    )
+    exchange(mode)
+    try:
+        yield
+    finally:
+        exchange(mode)
 
 
 def reset_persisting_l2() -> None:

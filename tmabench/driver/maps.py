@@ -4,19 +4,16 @@ The driver wants a map on a 128-byte boundary, and the bindings' encoders write 
 alignment. So the encoders are called through their addresses, on memory that the caller owns.
 """
 
-import ctypes
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from tmabench.driver.calls import DriverError, call
+from tmabench.driver.calls import direct
 from tmabench.hopper import TensorMap
 from tmabench.hopper.tensormap import INTERLEAVES, L2_PROMOTIONS, SWIZZLES
 
 MAP_BYTES = 128  # A map's size, and its alignment.
 
-_ENCODER_VERSION = 12000  # The CUDA release whose signatures these are.
 _TENSOR = (c_void_p, c_int, c_uint32, c_void_p, c_void_p, c_void_p)  # map, type, rank, address, dims, strides
 _MODES = (c_void_p, c_int, c_int, c_int, c_int)  # element strides, interleave, swizzle, L2 promotion, fill
 _BOXES = {"cuTensorMapEncodeTiled": (c_void_p,), "cuTensorMapEncodeIm2col": (c_void_p, c_void_p, c_uint32, c_uint32)}
@@ -30,7 +27,7 @@ def encode_map(tensor_map: TensorMap, destination: int) -> None:
         box = (_array(c_int, corners.lower), _array(c_int, corners.upper), *format.box)
     else:
         function, box = "cuTensorMapEncodeTiled", (_array(c_uint32, format.box),)
-    status = _encoder(function)(
+    direct(function, *_TENSOR, *_BOXES[function], *_MODES)(
         destination,
         int(format.element),
         format.rank,
@@ -44,18 +41,12 @@ def encode_map(tensor_map: TensorMap, destination: int) -> None:
         L2_PROMOTIONS.index(format.l2_promotion_bytes),
         int(format.nan_fill),
     )
-    if status:
-        raise DriverError(function, status)
+
+
+def replace_address(encoded_map: int, address: int) -> None:
+    direct("cuTensorMapReplaceAddress", c_void_p, c_void_p)(encoded_map, address)
 
 
 def _array(kind: Any, values: Sequence[int]) -> Any:
     """Always of the highest rank: a map of rank 1 has no strides, yet the driver refuses a null pointer for them."""
     return (kind * 5)(*values)
-
-
-@functools.cache
-def _encoder(function: str) -> Callable[..., int]:
-    address = int(call("cuGetProcAddress", function.encode(), _ENCODER_VERSION, 0))
-    if not address:
-        raise DriverError(f"cuGetProcAddress({function})", 500)
-    return ctypes.CFUNCTYPE(c_int, *_TENSOR, *_BOXES[function], *_MODES)(address)

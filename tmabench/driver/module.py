@@ -1,4 +1,4 @@
-"""A loaded kernel, and launches of it. Every call needs its GPU's context to be current: see `use_gpu`."""
+"""A loaded kernel, and launches of it. Every call needs its GPU's context to be current: see `OnGpu`."""
 
 import ctypes
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tmabench.driver.calls import DriverError, bindings, call
 from tmabench.driver.gpus import attribute
-from tmabench.driver.maps import MAP_BYTES, encode_map
+from tmabench.driver.maps import MAP_BYTES, encode_map, replace_address
 from tmabench.hopper import Capacity, Kernel, Launch, TensorLike, TensorMap
 from tmabench.hopper.limits import require, round_up
 
@@ -63,7 +63,8 @@ class Module:
 class EncodedLaunch:
     """A launch with its maps encoded: call it with a stream's handle, as often as you like.
 
-    The driver copies the arguments at each call, so this need not outlive a launch or a captured graph.
+    The driver copies the arguments at each call, so this need not outlive a launch or a captured graph. Threads that
+    share one need a lock.
     """
 
     def __init__(self, module: Module, launch: Launch) -> None:
@@ -82,10 +83,18 @@ class EncodedLaunch:
             else:
                 value = argument.to_bytes()
                 ctypes.memmove(slot, value, len(value))
+        self._slots, self._is_map = slots, [isinstance(argument, TensorMap) for argument in launch.arguments]
         self._pointers = (ctypes.c_void_p * count)(*slots)
         self._parameters = ctypes.addressof(self._pointers) if count else 0
         self._function = module.function
         self._config = _launch_config(kernel, launch.grid, kernel.early_start)
+
+    def move(self, index: int, address: int) -> None:
+        """Points an argument, a map or a pointer, at another tensor of the same layout and alignment."""
+        if self._is_map[index]:
+            replace_address(self._slots[index], address)
+        else:
+            ctypes.c_uint64.from_address(self._slots[index]).value = address
 
     def __call__(self, stream: int) -> None:
         self._config.hStream = stream

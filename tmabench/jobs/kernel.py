@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tmabench.driver import Module, use_gpu
+from tmabench.driver import Module, OnGpu, relaxed_capture
 from tmabench.hopper import Kernel
 from tmabench.hopper.limits import require
 from tmabench.kernels import OUTPUT, Case, InputError, Space, Value, Variant, workload_named
@@ -76,8 +76,7 @@ def _emulate(kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
 
 
 def _launch(ready: _Ready, tensors: Mapping[str, Tensor], ordinal: int) -> None:
-    with torch.cuda.device(ordinal):
-        use_gpu(ordinal)
+    with torch.cuda.device(ordinal), OnGpu(ordinal):
         module = _module(ready.build, ordinal)
         if isinstance(ready.program, TritonProgram):
             ready.build.kernel.plan.bind(tensors, module.capacity)  # Our errors name the rule; Triton's assert.
@@ -95,4 +94,5 @@ def _module(build: Build, ordinal: int) -> Module:
         f"{torch.cuda.get_device_name(ordinal)} is sm_{major}{minor}, and these kernels need a Hopper GPU (sm_90): "
         "pass CPU tensors to run them in the emulator",
     )
-    return Module(build.kernel, build.binary.cubin)
+    with relaxed_capture():
+        return Module(build.kernel, build.binary.cubin)
