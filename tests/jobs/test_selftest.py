@@ -1,12 +1,19 @@
+import contextlib
 import json
+import re
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import Future
 
 import pytest
 
+from tests.doubles.double import QUICK
 from tests.doubles.script import ptx_key
+from tmabench.devices import Trial
+from tmabench.devices.offline import Built
 from tmabench.jobs.selftest import STAGES, Scope, probes, selftest
+from tmabench.jobs.selftest.vetted import VettedDevice
 from tmabench.kernels import Space, Variant, make_case
 
 COPY = make_case("copy", {"shape": "40x136"})
@@ -14,8 +21,19 @@ COPY_BYTES = 1 << 16
 HEALTHY_COPY_MS = 2 * COPY_BYTES / 3e9  # At 3 TB/s.
 
 
+@pytest.fixture(autouse=True)
+def _few_probes(monkeypatch):
+    monkeypatch.setattr(probes, "PROBES", [*map(probes.tma_load_probe, (0, 32, 128))])
+
+
 def small(*cases, **fields):
-    return Scope(cases, **({"samples": 0, "replays": 2, "trials": 2, "copy_bytes": COPY_BYTES} | fields))
+    return Scope(
+        cases,
+        effort=QUICK,
+        export_size=80,
+        compiler="aot_eager",
+        **({"samples": 0, "replays": 2, "trials": 2, "copy_bytes": COPY_BYTES} | fields),
+    )
 
 
 def statuses(record):
@@ -55,15 +73,44 @@ def test_a_failure_hides_nothing_else_and_leaves_its_evidence(double, tmp_path):
     failed = [finding for finding in record.findings if finding.status == "failed"]
     assert [finding.stage for finding in failed] == ["probes", "probes", "workloads", "timer"]
     assert [statuses(record)[probe.name] for probe in probes.PROBES[2:]] == ["passed"] * len(probes.PROBES[2:])
-    assert "bytes of out differ, from byte 0" in failed[0].detail
     assert not record.passed
     with zipfile.ZipFile(tmp_path / "failures.zip") as archive:
         read = lambda name: archive.read(f"{failed[0].evidence}/{name}")  # noqa: E731
         assert read("kernel.ptx").decode() == wrong.kernel().ptx
-        assert json.loads(read("launch.json"))["threads"] == 32
-        assert read("out.gpu") == wrong.buffers["out"].content
-        source = wrong.buffers["a"].content  # The box starts at byte 48 of row 11, and 3 of its rows are past the end.
-        assert read("out.emulator") == b"".join(source[256 * row + 48 :][:48] for row in range(11, 24)) + bytes(3 * 48)
+        assert json.loads(read("launch.json"))["threads"] == wrong.kernel().threads
+        name = re.search(r"bytes of (\w+) differ, from byte \d+: the GPU has \w+, and", failed[0].detail)[1]
+        assert read(f"{name}.gpu") == wrong.buffers[name].content != read(f"{name}.emulator")
+
+
+def test_a_variant_that_the_emulator_faults_never_reaches_the_gpu(double, monkeypatch):
+    variant, faulted = Variant(COPY, Space(COPY).default), Future()
+    faulted.set_result(Built(Trial(variant, "fault", "a race")))
+    with contextlib.closing(VettedDevice(QUICK)) as device:
+        monkeypatch.setattr(device.pool, "start_inspecting", lambda variant: faulted)
+        assert device.attempt(variant).reason == "a race"
+        assert {check.run().passed for check in STAGES["workloads"](device, small(COPY))} == {False}
+    assert "load" not in [event for _, event in double.events()]
+
+
+def test_a_workload_that_keeps_hanging_is_given_up(double, monkeypatch):
+    variant, passed = Variant(COPY, Space(COPY).default), Future()
+    passed.set_result(Built(Trial(variant, "ok"), variant.build()))
+    device = double.device()
+    monkeypatch.setattr(device.pool, "start_inspecting", lambda variant: passed)
+    monkeypatch.setattr(device, "check", lambda *_: Trial(variant, "timeout"))
+    assert [check.run().passed for check in STAGES["workloads"](device, small(COPY, samples=2))] == [
+        False,
+        False,
+        None,
+        None,
+    ]
+
+
+def test_the_summary_holds_no_path_of_the_machine(double, tmp_path, monkeypatch):
+    monkeypatch.setitem(STAGES, "timer", lambda device, scope: (tmp_path / "absent.txt").read_text())
+    selftest(tmp_path, ["timer"], small())
+    summary = (tmp_path / "summary.json").read_text()
+    assert "absent.txt" in summary and tmp_path.name not in summary
 
 
 def test_checks_that_time_left_out_are_not_a_pass(double, tmp_path):
@@ -85,7 +132,8 @@ def test_the_command_runs_one_stage_which_qualifies_nothing(double, tmp_path):
         ({}, ["--stage", "probs"], 2, "did you mean probes"),
         ({}, ["--out", "/dev/null/results"], 2, "can't be written"),
         ({"init_error": 100}, [], 3, "sees no GPU"),
-        ({}, ["--stage", "timer"], 4, "failed  timer"),
+        ({"faults": {"*": "refuse"}}, ["--stage", "driver"], 4, "failed  driver"),
+        ({}, ["--time", "soon"], 2, "time=soon"),
     ],
 )
 def test_the_commands_exit_statuses(double, tmp_path, script, arguments, status, words):

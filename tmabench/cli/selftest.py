@@ -13,12 +13,13 @@ if TYPE_CHECKING:
     from tmabench.jobs.selftest import Finding
 
 _OUT = options.RESULTS / "selftest"
-_STAGE_HELP = "Only this stage: driver, probes, workloads, timer, recovery or tune. May be repeated."
+_STAGE_HELP = "Only this stage: driver, probes, workloads, timer, recovery, export or tune. May be repeated."
 
 
 def selftest(
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the summary and the failures.")] = _OUT,
     stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_STAGE_HELP)] = None,
+    time: Annotated[str, typer.Option("--time", metavar="TIME", help="No check starts after this.")] = "7m",
     as_json: options.Json = False,
 ) -> None:
     """Qualify this release on this GPU.
@@ -27,8 +28,9 @@ def selftest(
     """
     from tmabench.jobs import selftest as job
     from tmabench.jobs.selftest.record import ARCHIVE, SUMMARY
+    from tmabench.tuning.study import read_duration
 
-    record = job.selftest(out, stage or (), report=_show)
+    record = job.selftest(out, stage or (), job.Scope(time_s=read_duration(time)), _show)
     statuses = [finding.status for finding in record.findings]
     if as_json:
         print_json(record.summary)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tmabench import __version__
 from tmabench.devices import probe_gpu
+from tmabench.jobs.qualified import indexed, qualified_gpus
 from tmabench.toolchain import ToolchainError, cache_folder, versions
 from tmabench.toolchain.tools import tool_path
 
@@ -22,7 +23,7 @@ class Finding:
 
 def examine() -> list[Finding]:
     own = [Finding("tmabench", __version__), Finding("python", f"{platform.python_version()}, {platform.system()}")]
-    return [*own, *map(_package, _PACKAGES), *_tools(), _cache(), *_gpu()]
+    return [*own, *map(_package, _PACKAGES), *_tools(), _cache(), *_gpu(), _qualified()]
 
 
 def _package(name: str) -> Finding:
@@ -50,6 +51,12 @@ def _cache() -> Finding:
     except OSError as error:
         return Finding("cache", f"{folder} can't be written ({error.strerror}): set TMABENCH_CACHE", broken=True)
     return Finding("cache", str(folder))
+
+
+def _qualified() -> Finding:
+    return Finding(
+        "qualified on", f"{qualified_gpus(indexed())}. To test this release on your GPU, run tmabench selftest"
+    )
 
 
 def _gpu() -> list[Finding]:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tmabench.devices import DeviceError, GpuDevice
-from tmabench.jobs.selftest import machine, probes, workloads
+from tmabench.jobs.selftest import exported, machine, probes, workloads
 from tmabench.jobs.selftest.checks import Check, Outcome, Scope, Stage
 from tmabench.jobs.selftest.record import Finding, Record, claim_folder
+from tmabench.jobs.selftest.vetted import VettedDevice
 from tmabench.kernels import InputError, nearest
 
 __all__ = ["STAGES", "Finding", "Record", "Scope", "selftest"]
@@ -20,6 +21,7 @@ STAGES: dict[str, Stage] = {
     "workloads": workloads.workloads,
     "timer": machine.timer,
     "recovery": machine.recovery,
+    "export": exported.exported,
     "tune": workloads.tune,
 }
 
@@ -37,26 +39,15 @@ def selftest(
     chosen = [name for name in STAGES if name in stages or not stages]
     scope = scope or Scope()
     stop_s = time.monotonic() + scope.time_s
-    with contextlib.closing(GpuDevice()) as device:
+    with contextlib.closing(VettedDevice(scope.effort)) as device:
         claim_folder(folder)
         record = Record(folder, device.identity, chosen, every_stage=len(chosen) == len(STAGES))
-        for stage in chosen:
-            for check in _checks(STAGES[stage], device, scope):
-                started_s = time.monotonic()
-                if started_s > stop_s:
-                    report(record.add(Finding(stage, check.name, "not-run", "the time ran out", 0.0, {}), {}))
-                    continue
-                outcome = _run(check)
-                seconds = round(time.monotonic() - started_s, 3)
-                finding = Finding(
-                    stage,
-                    check.name,
-                    "passed" if outcome.passed else "failed",
-                    outcome.detail,
-                    seconds,
-                    outcome.figures,
-                )
-                report(record.add(finding, outcome.evidence))
+        # All are listed before any runs, so that the cores work ahead of the GPU.
+        checks = [(name, check) for name in chosen for check in _checks(STAGES[name], device, scope)]
+        for stage, check in checks:
+            started_s = time.monotonic()
+            outcome = _run(check) if started_s < stop_s else Outcome(None, "the time ran out")
+            report(record.add(stage, check.name, outcome, time.monotonic() - started_s))
         record.finish()
     return record
 

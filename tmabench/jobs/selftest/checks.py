@@ -2,10 +2,10 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from tmabench.devices import GpuDevice
+from tmabench.devices import Effort, GpuDevice
 from tmabench.hopper import Kernel
 from tmabench.kernels import WORKLOADS, Case, make_case
 
@@ -19,16 +19,19 @@ class Scope:
     """How much to do."""
 
     cases: tuple[Case, ...] = field(default_factory=_examples)  # The first of each workload is also tuned.
-    samples: int = 5  # Random configs for each case, beside its default.
+    samples: int = 3  # Random configs for each case, beside its default.
     replays: int = 10  # Of each variant's graph.
-    trials: int = 24  # For each tune.
+    trials: int = 10  # For each tune.
     copy_bytes: int = 1 << 30  # For the timer.
+    export_size: int = 2064  # Of the exported products, in each dimension.
+    compiler: str = "inductor"  # The back end of torch.compile.
+    effort: Effort = field(default_factory=lambda: Effort(warm_s=0.5, round_s=0.2))
     time_s: float = 420.0  # No check starts after this, which leaves the last one a minute of the eight.
 
 
 @dataclass(frozen=True)
 class Outcome:
-    passed: bool
+    passed: bool | None  # None if it was not run.
     detail: str = ""
     figures: Mapping[str, object] = field(default_factory=dict)  # As JSON holds them.
     evidence: Mapping[str, str | bytes] = field(default_factory=dict)  # Files, by name, to keep of a failure.
@@ -40,7 +43,8 @@ class Check:
     run: Callable[[], Outcome]
 
 
-Stage = Callable[[GpuDevice, Scope], Iterator[Check]]
+# Listing its checks starts their builds and emulations, and leaves the GPU alone.
+Stage = Callable[[GpuDevice, Scope], Iterable[Check]]
 
 
 def kernel_evidence(kernel: Kernel) -> dict[str, str | bytes]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Iterator
+from concurrent.futures import Future
 
 from tmabench.devices import GpuDevice, nvml, sampling
 from tmabench.devices.station import Station
@@ -11,9 +12,7 @@ from tmabench.devices.worker import WorkerFailed
 from tmabench.driver import Module
 from tmabench.hopper import Capacity, Kernel
 from tmabench.hopper.limits import SHARED_BYTES_PER_BLOCK, WARP
-from tmabench.jobs.selftest import raw
 from tmabench.jobs.selftest.checks import Check, Outcome, Scope, kernel_evidence
-from tmabench.jobs.selftest.probes import tma_load_probe
 from tmabench.ptx import Builder
 from tmabench.toolchain import Build, build
 
@@ -25,7 +24,7 @@ def driver(device: GpuDevice, scope: Scope) -> Iterator[Check]:
     yield Check("the GPU's properties", functools.partial(_properties, device))
     for cluster in (1, 2, 4, 8):
         name = f"a launch with all shared memory, in clusters of {cluster}"
-        yield Check(name, functools.partial(_largest_launch, device, cluster))
+        yield Check(name, functools.partial(_largest_launch, device, device.pool.submit(_empty_kernel, cluster)))
 
 
 def timer(device: GpuDevice, scope: Scope) -> Iterator[Check]:
@@ -34,7 +33,9 @@ def timer(device: GpuDevice, scope: Scope) -> Iterator[Check]:
 
 def recovery(device: GpuDevice, scope: Scope) -> Iterator[Check]:
     yield Check("a kernel that traps is a fault", functools.partial(_trap, device))
-    yield raw.start(device, dataclasses.replace(tma_load_probe(128), name="the next kernel runs"))
+    yield Check(
+        "the next kernel runs", functools.partial(_largest_launch, device, device.pool.submit(_empty_kernel, 1))
+    )
 
 
 def _properties(device: GpuDevice) -> Outcome:
@@ -50,10 +51,19 @@ def _conditions(station: Station) -> dict[str, object]:
     return dataclasses.asdict(conditions) if conditions else {}
 
 
-def _largest_launch(device: GpuDevice, cluster: int) -> Outcome:
+def _empty_kernel(cluster: int) -> Build:
+    from tmabench import emulator
+
     k = Builder("empty")
     k.shared("everything", SHARED_BYTES_PER_BLOCK)
     made = build(k.finish(WARP, cluster, cluster=cluster, early_start=True))
+    emulator.run(made.kernel, made.kernel.plan.bind({}, emulator.capacity(made.kernel)))
+    return made
+
+
+def _largest_launch(device: GpuDevice, empty: Future[Build]) -> Outcome:
+    made = empty.result()
+    cluster = made.kernel.cluster_size
     capacity = device.worker.call(device.effort.deadline_s, _launch, made)
     blocks = capacity.clusters * cluster
     fits = blocks == capacity.sms if cluster == 1 else 0 < blocks <= max(capacity.sms, cluster)

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import importlib.metadata
 import json
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,18 +13,21 @@ from typing import Literal
 
 from tmabench import __version__
 from tmabench.devices import Identity
+from tmabench.jobs.selftest.checks import Outcome
 from tmabench.kernels import InputError
 from tmabench.toolchain import versions
 
 FORMAT = 1
 SUMMARY, ARCHIVE = "summary.json", "failures.zip"
 
+Status = Literal["passed", "failed", "not-run"]
+
 
 @dataclass(frozen=True)
 class Finding:
     stage: str
     name: str
-    status: Literal["passed", "failed", "not-run"]
+    status: Status
     detail: str
     seconds: float
     figures: Mapping[str, object]
@@ -69,12 +73,14 @@ class Record:
         verdict = {"finished": self._finished, "passed": self.passed, "qualified": self.passed and self._every_stage}
         return {**self._heading, **verdict, "checks": [dataclasses.asdict(finding) for finding in self.findings]}
 
-    def add(self, finding: Finding, evidence: Mapping[str, str | bytes]) -> Finding:
-        if finding.status == "failed":
-            finding = dataclasses.replace(finding, evidence=f"{len(self.findings):03}-{finding.stage}")
+    def add(self, stage: str, name: str, outcome: Outcome, seconds: float) -> Finding:
+        status: Status = "not-run" if outcome.passed is None else "passed" if outcome.passed else "failed"
+        finding = Finding(stage, name, status, _without_paths(outcome.detail), round(seconds, 3), outcome.figures)
+        if status == "failed":
+            finding = dataclasses.replace(finding, evidence=f"{len(self.findings):03}-{stage}")
             with zipfile.ZipFile(self.folder / ARCHIVE, "a", zipfile.ZIP_DEFLATED) as archive:
-                for name, content in {"failure.txt": f"{finding.name}\n{finding.detail}\n", **evidence}.items():
-                    archive.writestr(f"{finding.evidence}/{name}", content)
+                for file, content in {"failure.txt": f"{name}\n{outcome.detail}\n", **outcome.evidence}.items():
+                    archive.writestr(f"{finding.evidence}/{file}", content)
         self.findings.append(finding)
         self._write()
         return finding
@@ -87,3 +93,8 @@ class Record:
         draft = self.folder / f"{SUMMARY}.new"
         draft.write_text(json.dumps(self.summary, indent=1) + "\n")
         draft.replace(self.folder / SUMMARY)
+
+
+def _without_paths(text: str) -> str:
+    """A summary is for publishing, so it keeps only a file's name. The archive has the whole text."""
+    return re.sub(r"(?<![\w.])/(?:[^\s/]+/)+", "", text)

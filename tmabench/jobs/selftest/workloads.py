@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -16,13 +17,17 @@ from tmabench.jobs.selftest.checks import Check, Outcome, Scope, kernel_evidence
 from tmabench.kernels import OUTPUT, Case, Config, Space, Variant
 from tmabench.toolchain import TritonProgram
 
+_MOST_HANGS = 2  # For a workload. Each costs a deadline and a new worker, and later stages need the time.
+_TUNE_S = 20.0
+
 
 def workloads(device: GpuDevice, scope: Scope) -> Iterator[Check]:
     variants = [Variant(case, config) for case in scope.cases for config in _configs(case, scope.samples)]
     inspections = [device.pool.start_inspecting(variant) for variant in variants]
+    hangs: Counter[str] = Counter()
     for variant, inspection in zip(variants, inspections, strict=True):
         name = f"{variant.case.name} --set '{variant.config}'"
-        yield Check(name, functools.partial(_check_variant, device, inspection, scope.replays))
+        yield Check(name, functools.partial(_check_variant, device, inspection, scope.replays, hangs))
 
 
 def tune(device: GpuDevice, scope: Scope) -> Iterator[Check]:
@@ -38,14 +43,18 @@ def _configs(case: Case, samples: int) -> list[Config]:
     return list(dict.fromkeys([*defaults, *itertools.islice(space.samples(random.Random(case.name)), samples)]))
 
 
-def _check_variant(device: GpuDevice, inspection: Future[Built], replays: int) -> Outcome:
+def _check_variant(device: GpuDevice, inspection: Future[Built], replays: int, hangs: Counter[str]) -> Outcome:
     """The GPU and the emulator both give exactly Torch's result on the small case's integers, and so each other's."""
     built = inspection.result()
     if not built.build:
         return Outcome(False, f"{built.trial.status}, before it reached the GPU: {built.trial.reason}")
     variant, evidence = built.trial.variant, kernel_evidence(built.build.kernel)
+    workload = variant.case.workload.name
+    if hangs[workload] >= _MOST_HANGS:
+        return Outcome(None, f"{hangs[workload]} variants of {workload} have hung already")
     for case in (variant.small_case(), variant.case):
         trial = device.check(built, case, replays)
+        hangs[workload] += trial.status == "timeout"
         if trial.status != "ok":
             return Outcome(False, f"{trial.status} on {case.name}: {trial.reason}", evidence=evidence)
     if built.by_triton and not device.worker.call(device.effort.deadline_s, _routes_agree, built):
@@ -80,7 +89,7 @@ def _tune(device: GpuDevice, case: Case, trials: int) -> Outcome:
 
     study = Study("selftest", (Entry(case),))
     with tempfile.TemporaryDirectory(prefix="tmabench-") as folder, Journal(Path(folder), study) as journal:
-        (outcome,) = job.tune(study, device, journal, Strategy(trials), Budget(40.0), Progress())
+        (outcome,) = job.tune(study, device, journal, Strategy(trials), Budget(_TUNE_S), Progress())
     if broken := [record for record in outcome.failures if record.status != "build-failed"]:
         listed = "\n".join(f"{record.status}: {record.knobs}: {record.reason}" for record in broken)
         return Outcome(False, f"{len(broken)} of {outcome.trials} variants failed:\n{listed}")
