@@ -16,11 +16,12 @@ from tmabench.toolchain import Build, BuildError, TritonProgram, build, cached, 
 
 @dataclass(frozen=True)
 class Built:
-    """The trial so far. `build` is None once it has failed."""
+    """The trial so far. `build` is None once it has failed, and for a user's variant, which has `kernels`."""
 
     trial: Trial
     build: Build | None = None
     by_triton: bool = False  # On a GPU, Triton launches it.
+    kernels: tuple[Kernel, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -35,6 +36,10 @@ class _Verdict:
 
 
 def build_variant(variant: Variant) -> Built:
+    if not variant.case.workload.built_in:
+        from tmabench.devices.user.offline import build_users
+
+        return build_users(variant)
     try:
         program = variant.program()
         made = build(program)
@@ -72,6 +77,10 @@ def check_in_emulator(variant: Variant) -> Trial:
 
 
 def _emulate(built: Built) -> Built:
+    if built.ok and not built.trial.variant.case.workload.built_in:
+        from tmabench.devices.user.offline import inspect_users
+
+        return inspect_users(built)
     if not built.build:
         return built
     kernel, small = built.build.kernel, built.trial.variant.small_case()

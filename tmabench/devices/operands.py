@@ -12,8 +12,8 @@ Data = Literal["integers", "uniform"]
 
 GUARD_BYTES = 4096
 # The two differ, or a kernel that copied one guard band onto another would pass.
-_INPUT_POISON = 0xFF  # NaN in every floating-point type, so a stray read spoils the result.
-_OUTPUT_POISON = 0x7F  # NaN, or nearly the type's largest value.
+INPUT_POISON = 0xFF  # NaN in every floating-point type, so a stray read spoils the result.
+OUTPUT_POISON = 0x7F  # NaN, or nearly the type's largest value.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -42,7 +42,7 @@ class Operands:
         self._data, self._result = data, case.workload.result
         generator = torch.Generator(device).manual_seed(0)
         arenas = {
-            spec.name: _Arena(spec, count, _OUTPUT_POISON if spec.name == OUTPUT else _INPUT_POISON, device)
+            spec.name: _Arena(spec, count, OUTPUT_POISON if spec.name == OUTPUT else INPUT_POISON, device)
             for spec in case.tensors
         }
         self.sets = [{name: arena.values[index] for name, arena in arenas.items()} for index in range(count)]
@@ -65,15 +65,15 @@ class Operands:
             self._allowed = self._expected.abs().mul_(tolerance.relative).add_(tolerance.absolute)
 
     def poison(self) -> None:
-        self._output.bytes.fill_(_OUTPUT_POISON)
+        self._output.bytes.fill_(OUTPUT_POISON)
 
     def check(self) -> str | None:
         """What is wrong, if anything, after a launch on every set. It leaves them all as new, the outputs poisoned."""
         found = _comparable(self._result(self._output.values))
         right = self._is_right(found)
         # With the output itself poisoned again, any other byte that differs is in a guard band or a gap.
-        self._output.bits.fill_(_repeated(_OUTPUT_POISON, self._output.bits.element_size()))
-        flags = [right.all(), (self._output.words == _repeated(_OUTPUT_POISON, 8)).all()]
+        self._output.bits.fill_(_repeated(OUTPUT_POISON, self._output.bits.element_size()))
+        flags = [right.all(), (self._output.words == _repeated(OUTPUT_POISON, 8)).all()]
         flags += [(arena.words == self._pristine[name]).all() for name, arena in self._inputs.items()]
         all_right, guarded, *unchanged = torch.stack(flags).tolist()  # The one wait for the GPU.
 
@@ -93,7 +93,7 @@ class Operands:
         return (found - self._expected).abs_() <= self._allowed  # False for NaN.
 
     def _describe_wrong(self, found: Tensor, right: Tensor) -> str:
-        copy, *index = _first_false(right)
+        copy, *index = first_false(right)
         wrong = right[copy].numel() - int(right[copy].count_nonzero())
         return (
             f"{wrong} of {right[copy].numel()} outputs are wrong on {self._data} data: {OUTPUT}{index} is "
@@ -101,7 +101,7 @@ class Operands:
         )
 
     def _describe_stray(self) -> str:
-        _, offset = _first_false(self._output.bytes == _OUTPUT_POISON)
+        _, offset = first_false(self._output.bytes == OUTPUT_POISON)
         return f"it wrote outside {OUTPUT}, first at byte {offset - GUARD_BYTES} from its start"
 
 
@@ -127,7 +127,7 @@ def _repeated(byte: int, times: int) -> int:
     return int.from_bytes(bytes([byte]) * times, signed=True)
 
 
-def _first_false(mask: Tensor) -> list[int]:
+def first_false(mask: Tensor) -> list[int]:
     position = int(mask.reshape(-1).view(torch.uint8).argmin())
     index: list[int] = []
     for size in reversed(mask.shape):

@@ -84,7 +84,11 @@ class Station:
         self.runtime.synchronize()
 
     def open_workspace(self, case: Case, launches: int) -> Workspace:
-        return BuiltInWorkspace(case, self.runtime, launches)
+        if case.workload.built_in:
+            return BuiltInWorkspace(case, self.runtime, launches)
+        from tmabench.devices.user.workspace import UserWorkspace
+
+        return UserWorkspace(case, self.runtime, launches)
 
     def verify(self, built: Built, replays: int = 0) -> Trial:
         """The checks alone. Further `replays` are checked too, on a cold L2 and a warm one in turn."""

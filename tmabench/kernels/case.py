@@ -41,8 +41,13 @@ class Case:
             return str(error)
         return None
 
+    @property
+    def _identity(self) -> tuple[str, str, Any]:
+        """Two users' files may have one name."""
+        return self.workload.name, self.workload.source_hash, self.problem
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Case) and (self.workload.name, self.problem) == (other.workload.name, other.problem)
+        return isinstance(other, Case) and self._identity == other._identity
 
     def __hash__(self) -> int:
         return hash((self.workload.name, self.problem))

@@ -155,6 +155,10 @@ class Workload(ABC, Generic[P]):
     def defaults(self, problem: P, backend: Backend[P, Any]) -> dict[str, Value]:
         return dataclasses.asdict(backend.config_class())
 
+    def read_problem(self, values: Mapping[str, object]) -> P:
+        """From keys as they were typed. Raises `InputError`."""
+        return self.problem(Keys(self.name, values, self.keys))
+
     def listed_configs(self, problem: P) -> Sequence[Config] | None:
         """Every valid config, for a workload whose space is a list rather than the product of its knobs."""
         return None

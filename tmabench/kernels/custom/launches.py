@@ -1,0 +1,123 @@
+"""Where a user's launches go: to the GPU, to the emulator, or only as far as the compiler."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from tmabench import emulator
+from tmabench.driver import Module, use_gpu
+from tmabench.hopper import Kernel, Launch, RuleError
+from tmabench.hopper.limits import SHARED_BYTES_PER_BLOCK, require
+from tmabench.kernels.custom.triton_launches import EmulatedLaunch, emulated_launches
+from tmabench.toolchain import assemble
+from tmabench.toolchain.triton_adapter import block_threads
+
+_Redirect = Callable[[Kernel, Mapping[str, Tensor]], None]
+
+_redirects: list[_Redirect] = []  # The last takes every `launch`.
+
+
+def launch(kernel: Kernel, /, **tensors: Tensor) -> None:
+    """Launches what `Builder.finish` gave, with a tensor for each name that the builder was given.
+
+    CUDA tensors run on the GPU, on the current stream. CPU tensors run in the emulator, with every hazard check.
+    """
+    if _redirects:
+        return _redirects[-1](kernel, tensors)
+    places = {tensor.device for tensor in tensors.values()}
+    require(len(places) == 1, f"the tensors must be on one device, not on {sorted(map(str, places))}")
+    (place,) = places
+    if place.type != "cuda":
+        for warning in _emulate(kernel, tensors).warnings:
+            warnings.warn(str(warning), stacklevel=2)
+        return
+    with torch.cuda.device(place):
+        use_gpu(place.index)
+        _module(kernel, place.index).bind(tensors)(torch.cuda.current_stream().cuda_stream)
+
+
+@contextlib.contextmanager
+def emulated(reachable: Sequence[Tensor] = (), every_config: bool = False) -> Iterator[list[EmulatedLaunch]]:
+    """Every launch runs in the emulator, and joins the list."""
+    with emulated_launches(reachable=reachable, every_config=every_config) as launches:
+
+        def run(kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
+            launches.append(EmulatedLaunch(kernel, _emulate(kernel, tensors), None))
+
+        with _redirected(run):
+            yield launches
+
+
+@contextlib.contextmanager
+def rehearsed(compile: bool) -> Iterator[list[Kernel]]:
+    """No launch runs. With `compile`, each one's kernel joins the list, and so does each config of an autotuner."""
+    from triton.runtime import JITFunction
+
+    kernels: list[Kernel] = []
+    compile_only = inspect.unwrap(JITFunction.run)
+
+    @functools.wraps(compile_only)
+    def run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if not (compile or warmup):
+            return None
+        compiled = compile_only(function, *args, grid=grid, warmup=True, **kwargs)
+        if not warmup:
+            _check_fits(compiled)
+            metadata = compiled.metadata
+            shape = block_threads(compiled), metadata.shared
+            kernels.append(Kernel(compiled.asm["ptx"], metadata.name, *shape, cluster=(metadata.num_ctas, 1, 1)))
+        return compiled
+
+    def note(kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
+        _bound(kernel, tensors)
+        kernels.append(kernel)
+
+    with emulated_launches(every_config=compile), mock.patch.object(JITFunction, "run", run), _redirected(note):
+        yield kernels
+
+
+def _check_fits(compiled: Any) -> None:
+    """With Triton's own error, which an autotuner takes to mean that it should try another config."""
+    from triton.runtime.errors import OutOfResources
+
+    if compiled.metadata.shared > SHARED_BYTES_PER_BLOCK:
+        raise OutOfResources(compiled.metadata.shared, SHARED_BYTES_PER_BLOCK, "shared memory")
+
+
+def _bound(kernel: Kernel, tensors: Mapping[str, Tensor]) -> Launch:
+    try:
+        return kernel.plan.bind(tensors, emulator.capacity(kernel))
+    except KeyError as name:
+        raise RuleError(f"{kernel.entry} needs a tensor named {name}, and was given {', '.join(tensors)}") from None
+
+
+def _emulate(kernel: Kernel, tensors: Mapping[str, Tensor]) -> emulator.Report:
+    require(all(tensor.is_cpu for tensor in tensors.values()), "the emulator takes CPU tensors")
+    return emulator.run(kernel, _bound(kernel, tensors))
+
+
+@functools.cache
+def _module(kernel: Kernel, ordinal: int) -> Module:
+    """Never unloaded, since a graph of the caller's may hold a launch of it."""
+    return Module(kernel, assemble(kernel.ptx).cubin)
+
+
+@contextlib.contextmanager
+def _redirected(redirect: _Redirect) -> Iterator[None]:
+    _redirects.append(redirect)
+    try:
+        yield
+    finally:
+        _redirects.pop()
+
+
+def is_redirected() -> bool:
+    """Whether this is inside `emulated` or `rehearsed`."""
+    return bool(_redirects)

@@ -1,0 +1,164 @@
+"""What a search needs to know of a user's case, found by running the host code with no launch and, if it can, no data."""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tmabench.hopper import Kernel
+from tmabench.kernels.config import Config
+from tmabench.kernels.custom.definition import Definition, Function, Inputs, call_by_name
+from tmabench.kernels.custom.launches import rehearsed
+from tmabench.kernels.custom.stand_in import Place, StandIn, standing_in
+from tmabench.kernels.custom.tuners import Pins, Tuning, combine, pinned
+from tmabench.kernels.keys import InputError
+
+Arguments = tuple[tuple[str, Any], ...]  # Of a workload's `inputs`.
+
+_MOST_TRIES = 200  # Configs to try before the function counts as broken.
+
+
+@dataclass(frozen=True)
+class Sketch:
+    place: Place = "meta"  # The CPU, if the host code reads its tensors' values.
+    input_bytes: int = 0
+    output_bytes: int = 0
+    flops: int = 0
+    offered: Mapping[str, Mapping[Config, str]] = field(default_factory=dict)  # The autotuners' configs, if searched.
+    waits: bool = False  # The function waits for the GPU, so no CUDA graph can hold it.
+    baseline_waits: bool = False
+
+    @functools.cached_property
+    def pins(self) -> dict[Config, Pins]:
+        """For each of the workload's configs, what its autotuners are held to."""
+        return combine(self.offered)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "pins"}
+
+
+def draw_sketch(definition: Definition, arguments: Arguments, configs: Iterable[Mapping[str, Any]]) -> Sketch:
+    """From the first of `configs` that the function accepts. Raises what the user's code does, or `InputError`."""
+    configs = list(itertools.islice(configs, _MOST_TRIES))
+    try:
+        return _draw(definition, arguments, configs, "meta")
+    except Exception as error:
+        if not _needs_data(error):
+            raise
+    return _draw(definition, arguments, configs, "cpu")
+
+
+def make_inputs(definition: Definition, arguments: Arguments, device: str) -> Inputs:
+    """They are made on `device` if they can be, which on a GPU is far quicker than moving them there."""
+    make = functools.partial(definition.inputs, **dict(arguments))
+    try:
+        with torch.device(device):
+            made = make()
+    except (RuntimeError, TypeError) as error:  # A generator of the CPU's, say, or NumPy.
+        if device == "cpu" or isinstance(error, torch.OutOfMemoryError):
+            raise
+        made = make()
+    return Inputs.of(made).map(lambda tensor: tensor.to(device))
+
+
+@contextlib.contextmanager
+def rehearsing(
+    definition: Definition, arguments: Arguments, place: Place, compile: bool
+) -> Iterator[tuple[Inputs, StandIn, list[Kernel]]]:
+    with rehearsed(compile) as kernels, standing_in(place) as stand_in:
+        inputs = _kept_inputs(definition, arguments, place)
+        stand_in.waited = False
+        yield inputs, stand_in, kernels
+
+
+def widened(inputs: Inputs) -> Inputs:
+    """A copy, with floats of under 32 bits as fp32."""
+    return inputs.map(lambda x: x.detach().to(torch.float32 if is_narrow(x) else x.dtype, copy=True))
+
+
+def is_narrow(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() < 4
+
+
+_kept_inputs = functools.lru_cache(maxsize=2)(make_inputs)
+
+
+def _draw(definition: Definition, arguments: Arguments, configs: list[Mapping[str, Any]], place: Place) -> Sketch:
+    with rehearsing(definition, arguments, place, compile=False) as (inputs, stand_in, _):
+        if not inputs.tensors:
+            raise InputError("its inputs must give one or more tensors")
+        if not all(tensor.numel() for tensor in inputs.tensors) and (zeros := [k for k, v in arguments if v == 0]):
+            raise InputError(f"{zeros[0]}=0: a size must be 1 or more")
+        tuning = Tuning()
+        with pinned({}, tuning):
+            results = _first_results(definition.function, inputs, configs)
+        waits = stand_in.waited
+    with rehearsed(compile=False), standing_in("meta") as stand_in:
+        shapes = inputs.map(lambda tensor: tensor.to("meta"))
+        _check_reference(definition.reference, shapes, results)
+        baseline_waits = _waits(definition.baseline or definition.reference, shapes, stand_in)
+    flops = call_by_name(definition.flops, definition.keys | dict(arguments)) if definition.flops else 0
+    offered = {} if definition.knobs else tuning.offered
+    return Sketch(place, _bytes(inputs.tensors), _bytes(results), int(flops), offered, waits, baseline_waits)
+
+
+def _first_results(function: Function, inputs: Inputs, configs: list[Mapping[str, Any]]) -> list[Tensor]:
+    """A function may refuse some configs, as with an assertion. One that refuses them all has an error."""
+    errors = []
+    for config in configs:
+        try:
+            return inputs.pass_to(function, **config)
+        except Exception as error:
+            if _needs_data(error):
+                raise
+            errors.append(error)
+    raise errors[0]
+
+
+def _check_reference(reference: Function, shapes: Inputs, results: list[Tensor]) -> None:
+    errors = []
+    for inputs in (shapes, widened(shapes)):
+        try:
+            expected = inputs.pass_to(reference)
+        except Exception as error:
+            errors.append(error)
+            continue
+        ours, theirs = ([list(tensor.shape) for tensor in tensors] for tensors in (results, expected))
+        if ours != theirs:
+            raise InputError(
+                f"it returns {_spell_shapes(ours)}, and its reference returns {_spell_shapes(theirs)}: "
+                "both must return the tensors to compare, even those written in place"
+            )
+        return
+    if not any(map(_needs_data, errors)):
+        raise errors[0]
+
+
+def _waits(function: Function, shapes: Inputs, stand_in: StandIn) -> bool:
+    stand_in.waited = False
+    try:
+        shapes.pass_to(function)
+    except Exception as error:
+        return _needs_data(error)
+    return stand_in.waited
+
+
+def _needs_data(error: Exception) -> bool:
+    return isinstance(error, NotImplementedError) or (
+        isinstance(error, RuntimeError | TypeError | ValueError)
+        and re.search(r"\bmeta\b", str(error), re.I) is not None
+    )
+
+
+def _spell_shapes(shapes: list[list[int]]) -> str:
+    return " and ".join(f"a tensor of shape {shape}" for shape in shapes) or "no tensor"
+
+
+def _bytes(tensors: list[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -1,0 +1,232 @@
+"""A user's definition as a `Workload`, which spaces, searches and the store treat like any other."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import math
+import random
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tmabench.hopper import Kernel, RuleError, Work
+from tmabench.hopper.limits import require
+from tmabench.kernels.config import Config, Value, spell
+from tmabench.kernels.custom.definition import DEFINITION, Definition, Inputs, call_by_name
+from tmabench.kernels.custom.launches import rehearsed
+from tmabench.kernels.custom.sketch import Arguments, Sketch, draw_sketch, rehearsing
+from tmabench.kernels.custom.source import Source
+from tmabench.kernels.custom.stand_in import standing_in
+from tmabench.kernels.custom.tuners import BACKEND, Tuning, pinned
+from tmabench.kernels.custom.values import read, spelled
+from tmabench.kernels.dtypes import DType
+from tmabench.kernels.keys import InputError, nearest
+from tmabench.kernels.workload import OUTPUT, Backend, TensorSpec, Workload
+from tmabench.toolchain import BuildError, content_hash
+
+_REQUIRED = inspect.Parameter.empty
+_MOST_CONFIGS = 100_000
+
+
+@dataclass(frozen=True)
+class UserProblem:
+    arguments: Arguments  # Every key.
+    sketch: Sketch = field(default=Sketch(), compare=False, repr=False)
+
+
+class UserWorkload(Workload[UserProblem]):
+    """It pickles as its source's text, and imports that in each process when first used."""
+
+    problem_class = UserProblem
+    baseline_name = "its baseline"
+    modelled = frozenset()
+    built_in = False
+
+    def __init__(self, source: Source, function: str) -> None:
+        self.source, self._function = source, function
+        self.name, self.file = f"{source.path.name}:{function}", source.path
+        self.backends = (Backend(str(BACKEND["backend"]), dict, self._check_rules, self._first_kernel),)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserWorkload, (self.source, self._function)
+
+    @staticmethod
+    def find(path: Path, function: str) -> "UserWorkload":
+        """Raises `InputError`."""
+        source = Source.read(path.resolve())
+        found = _definitions(source)
+        if not found:
+            raise InputError(f"{path.name} has no workload: put @tmabench.workload(...) on a function in it")
+        if not function:
+            raise InputError(f"name a workload of {path.name}, as in {path.name}:{next(iter(found))}")
+        if function not in found:
+            raise InputError(f"{path.name} has no workload {function}; {nearest(function, found)}")
+        return UserWorkload(source, function)
+
+    @functools.cached_property
+    def definition(self) -> Definition:
+        return _definitions(self.source)[self._function]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(self.definition.keys)
+
+    @functools.cached_property
+    def source_hash(self) -> str:
+        return content_hash(self.source.hash + (super().source_hash if self.source.uses_builder else ""))[:16]
+
+    def read_problem(self, values: Mapping[str, object]) -> UserProblem:
+        arguments = self._read_arguments(values)
+        with _blaming(self.source), contextlib.redirect_stdout(sys.stderr):
+            try:
+                sketch = draw_sketch(self.definition, arguments, self._trial_knobs(arguments))
+            except InputError as error:
+                raise InputError(f"{self.name}: {error}") from None
+        if (count := math.prod(map(len, sketch.offered.values()))) > _MOST_CONFIGS:
+            raise InputError(
+                f"the configs of {' and '.join(sketch.offered)} multiply to {count:,}, and {_MOST_CONFIGS:,} is the "
+                "most: make a workload of each kernel"
+            )
+        return UserProblem(arguments, sketch)
+
+    def values(self, problem: UserProblem) -> dict[str, Value]:
+        return {key: spelled(value) for key, value in problem.arguments}
+
+    def naming_keys(self, problem: UserProblem) -> list[str]:
+        return [key for key, value in problem.arguments if key == "dtype" or value != self.definition.keys[key]]
+
+    def check_addressable(self, problem: UserProblem) -> None:
+        """A user's kernel need not use TMA at all."""
+
+    def tensors(self, problem: UserProblem) -> tuple[TensorSpec, ...]:
+        """As bytes, which is all that anything but the function itself needs to know."""
+        sizes = {"inputs": problem.sketch.input_bytes, OUTPUT: problem.sketch.output_bytes}
+        return tuple(TensorSpec(name, DType.UINT8, (max(size, 1),)) for name, size in sizes.items())
+
+    def work(self, problem: UserProblem) -> Work:
+        return Work(max(problem.sketch.input_bytes + problem.sketch.output_bytes, 1), problem.sketch.flops)
+
+    def small(self, problem: UserProblem, config: Config) -> UserProblem:
+        return UserProblem(tuple((dict(problem.arguments) | dict(self.definition.small or {})).items()))
+
+    def knobs(self, problem: UserProblem, backend: Backend[UserProblem, Any]) -> dict[str, tuple[Value, ...]]:
+        if not (listed := self.listed_configs(problem)):
+            return {name: tuple(map(spelled, values)) for name, values in self.definition.knobs.items()}
+        columns = {name: {config[name] for config in listed} for name in listed[0] if name not in BACKEND}
+        return {name: tuple(sorted(each, key=lambda v: (isinstance(v, str), v))) for name, each in columns.items()}
+
+    def defaults(self, problem: UserProblem, backend: Backend[UserProblem, Any]) -> dict[str, Value]:
+        return dict(next(self.suggestions(problem)))
+
+    def suggestions(self, problem: UserProblem) -> Iterator[Mapping[str, Value]]:
+        own = BACKEND | {name: spelled(value) for name, value in self.definition.defaults.items()}
+        return iter(self.listed_configs(problem) or [own])
+
+    def listed_configs(self, problem: UserProblem) -> Sequence[Config] | None:
+        return list(problem.sketch.pins) or None
+
+    def describe(self, problem: UserProblem, config: Config) -> str:
+        offered = problem.sketch.offered
+        if not (pins := problem.sketch.pins.get(config)):
+            return " ".join(f"{n}={spell(v)}" for n, v in config.items() if n not in BACKEND) or "its one variant"
+        return "; ".join(f"{name}: " * (len(pins) > 1) + offered[name][pin] for name, pin in pins.items())
+
+    def baseline_of(self, problem: UserProblem) -> str:
+        if self.definition.baseline:
+            return self.baseline_name
+        return "Triton's own pick" if problem.sketch.offered else "its reference"
+
+    def run(self, problem: UserProblem, config: Config, inputs: Inputs, tuning: Tuning) -> list[Tensor]:
+        """Calls the function as one of the problem's variants. The inputs may be another problem's."""
+        with pinned(problem.sketch.pins.get(config, {}), tuning):
+            return inputs.pass_to(self.definition.function, **self._knob_values(config))
+
+    def kernels(self, problem: UserProblem, config: Config, on: UserProblem | None = None) -> list[Kernel]:
+        """Those that a variant launches, on its own problem or another, compiled. Raises `BuildError`."""
+        arguments = (on or problem).arguments
+        try:
+            with rehearsing(self.definition, arguments, problem.sketch.place, compile=True) as (inputs, _, kernels):
+                self.run(problem, config, inputs, Tuning())
+        except Exception as error:
+            raise BuildError(self.source.explain(error)) from None
+        return list(dict.fromkeys(kernels))
+
+    def is_valid(self, arguments: Arguments, config: Mapping[str, Value]) -> bool:
+        if not (valid := self.definition.valid):
+            return True
+        with _blaming(self.source):
+            return bool(call_by_name(valid, dict(arguments) | self._knob_values(config)))
+
+    def _only_built_in(self, *args: Any, **options: Any) -> NoReturn:
+        raise InputError(f"{self.name} is a function of yours, so call it directly: this is for built-in workloads")
+
+    problem = reference = baseline = demand = call = _only_built_in
+
+    def _check_rules(self, problem: UserProblem, knobs: dict[str, Value]) -> None:
+        pins = problem.sketch.pins
+        require(not pins or Config(BACKEND | knobs) in pins, "the kernel's autotuner has no such config, or prunes it")
+        require(self.is_valid(problem.arguments, knobs), "the workload's valid function rules it out")
+
+    def _first_kernel(self, problem: UserProblem, knobs: dict[str, Value]) -> Kernel:
+        for kernel in self.kernels(problem, Config(BACKEND | knobs)):
+            return kernel
+        raise RuleError(f"{self.name} launches no kernel of Triton's or of the builder's")
+
+    def _knob_values(self, config: Mapping[str, Value]) -> dict[str, Any]:
+        knobs = self.definition.knobs.items()
+        return {name: next(value for value in values if spelled(value) == config[name]) for name, values in knobs}
+
+    def _trial_knobs(self, arguments: Arguments) -> Iterator[dict[str, Any]]:
+        """Valid knobs for a first call: the defaults, then others at random."""
+        rng, knobs = random.Random(0), self.definition.knobs
+        draws = min(20 * math.prod(map(len, knobs.values())), 20_000)
+        drawn = ({name: rng.choice(values) for name, values in knobs.items()} for _ in range(draws))
+        configs = (Config({n: spelled(v) for n, v in each.items()}) for each in (self.definition.defaults, *drawn))
+        valid = (config for config in dict.fromkeys(configs) if self.is_valid(arguments, config))
+        if (first := next(valid, None)) is None:
+            raise InputError("its valid function rules out every config for this case")
+        return map(self._knob_values, itertools.chain([first], valid))
+
+    def _read_arguments(self, values: Mapping[str, object]) -> Arguments:
+        defaults, small = self.definition.keys, self.definition.small or {}
+        by_lower_case, arguments = {key.lower(): key for key in defaults}, dict(defaults)
+        for typed, value in values.items():
+            if not (key := by_lower_case.get(typed.strip().lower())):
+                raise InputError(f"{typed}={value}: {self.name} has no key {typed}; {nearest(typed, defaults)}")
+            has_default = defaults[key] is not _REQUIRED
+            if not (has_default and spelled(value) == spelled(defaults[key])):
+                arguments[key] = read(key, value, small.get(key, defaults[key] if has_default else None))
+        for key, value in arguments.items():
+            if value is _REQUIRED:
+                raise InputError(f"{self.name} needs {key}, as in {key}={spell(spelled(small.get(key, 4096)))}")
+        return tuple(arguments.items())
+
+
+@functools.cache
+def _definitions(source: Source) -> dict[str, Definition]:
+    """Only a process that already uses a GPU lets the file see one."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_blaming(source))
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ours may be a JSON document.
+        if not torch.cuda.is_initialized():
+            stack.enter_context(rehearsed(compile=False))
+            stack.enter_context(standing_in("cpu"))
+        module = source.run()
+    functions = {name: value for name, value in vars(module).items() if inspect.isfunction(value)}
+    return {name: vars(function)[DEFINITION] for name, function in functions.items() if DEFINITION in vars(function)}
+
+
+@contextlib.contextmanager
+def _blaming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(source.explain(error)) from None
