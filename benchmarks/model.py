@@ -90,7 +90,8 @@ def fit(samples: list[Sample]) -> Rates:
     for step in np.repeat((1.2, 1.08, 1.03, 1.01), 4):
         for name in vars(FITTED):
             for factor in (step, 1 / step):
-                rates = dataclasses.replace(best, **{name: float(f"{getattr(best, name) * factor:.3g}")})
+                value = float(f"{getattr(best, name) * factor:.3g}")
+                rates = dataclasses.replace(best, **{name: min(value, 1.0) if name.endswith("_share") else value})
                 if (found := loss(rates)) < least - 1e-5:
                     best, least = rates, found
     return best
