@@ -4,10 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tmabench.deploy import load as load
     from tmabench.emulator import KernelFault as KernelFault
     from tmabench.emulator import Unsupported as Unsupported
     from tmabench.jobs.emulate import emulate as emulate
     from tmabench.jobs.kernel import kernel as kernel
+    from tmabench.kernels.custom import launch as launch
+    from tmabench.kernels.custom import workload as workload
     from tmabench.results import load_results as load_results
 
 __version__ = "0.1.0"
@@ -18,6 +21,7 @@ _HOMES = {
     "Unsupported": "tmabench.emulator",
     "emulate": "tmabench.jobs.emulate",
     "kernel": "tmabench.jobs.kernel",
+    "launch": "tmabench.kernels.custom",
     "load": "tmabench.deploy",
     "load_results": "tmabench.results",
     "workload": "tmabench.kernels.custom",

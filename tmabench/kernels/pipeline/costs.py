@@ -26,7 +26,7 @@ def matmul_demand(geometry: Geometry, m: int, n: int, k: int, batch: int, chip: 
     blocks = down * across * batch * geometry.cluster_size
     # A cluster sits in one GPC. GPCs differ in size, so clusters of more than two leave SMs idle.
     sms = chip.sms if geometry.cluster_size <= 2 else chip.sms * 10 // 11
-    tiles = ceil_div(blocks, sms - sms % geometry.cluster_size)
+    tiles = ceil_div(down * across * batch, max(1, sms // geometry.cluster_size))
     together = min(tiles, geometry.blocks_per_sm)
     steps = ceil_div(ceil_div(k, config.block_k), config.split_k)
 
