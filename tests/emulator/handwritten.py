@@ -89,8 +89,10 @@ def show(address="%mine", word=0):
     return f"ld.shared.u32 %r14, [{address}];\nst.global.u32 [%out+{4 * word}], %r14;\n"
 
 
-def wgmma(a="%d0", b="%d1", results="%f0, %f1, %f2, %f3"):
-    return f"wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{{results}}}, {a}, {b}, 1, 1, 1, {'' if '{' in a else '0, '}0;\n"
+def wgmma(a="%d0"):
+    transposes = "0" if "{" in a else "0, 0"
+    opcode = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16"
+    return f"{opcode} {{%f0, %f1, %f2, %f3}}, {a}, %d1, 1, 1, 1, {transposes};\n"
 
 
 # A is the first 2,048 bytes of shared memory and B the next 256, neither swizzled.

@@ -122,7 +122,7 @@ def test_a_grid_of_long_blocks_is_refused_once_the_first_have_ended():
 
 def test_tensors_too_large_are_refused():
     launch = Launch((1, 1, 1), (), (Region("x", 4096, 96 << 20),))
-    with pytest.raises(LaunchTooLarge, match="96 MiB .* at most 64 MiB"):
+    with pytest.raises(LaunchTooLarge, match=r"96 MiB .* at most 64 MiB"):
         emulator.run(Kernel(".entry test() { ret; }", "test", 32, 0), launch)
 
 

@@ -56,11 +56,22 @@ def test_a_wait_by_one_warp_does_not_cover_another():
 def test_a_wait_by_one_lane_covers_its_warp_only_after_they_meet():
     one_warp = replace(LOAD, threads=32)
     one_warp.changed(wait("%full"), first(wait("%full")) + "bar.warp.sync 0xffffffff;\n").passes()
-    one_warp.changed(wait("%full"), first(wait("%full"))).fails("race")
+    one_warp.changed(wait("%full"), first(wait("%full"))).fails("race", "uninitialised")
 
 
 def test_lanes_that_wait_apart_all_know_the_phase():
     LOAD.changed(wait("%full"), first(wait("%full")) + when("ne %thread, 0", wait("%full"))).passes()
+
+
+def test_one_lane_speaks_for_its_warp_only_after_they_meet():
+    meet, write = "bar.warp.sync 0xffffffff;\n", when("lt %warp, 1", "st.shared.u32 [%mine], %thread;\n")
+    signal = "@%first " + arrive("%full") + when("eq %warp, 1", wait("%full") + show("%mine+-128"))
+    sound = Program(init("%full", 1) + SYNC + write + meet + signal)
+    assert sound.passes().out[0, 32:64, 0].tolist() == list(range(32))
+    sound.changed(meet).passes(warning="no bar.warp.sync")
+    apart = when("ge %thread, 1", write) + first("st.shared.u32 [%mine], 0;\n")
+    sound.changed(write, apart).passes()
+    sound.changed(write + meet, apart).fails("race")
 
 
 def test_a_slot_refilled_while_a_load_reads_it():
@@ -297,8 +308,8 @@ def test_a_race_names_both_accesses_the_buffer_and_the_cure():
 def test_a_deadlock_lists_who_waits_and_what_is_pending():
     hung = LOAD.changed(expect("%full"), expect("%full", 528))
     assert (
-        f"warps 0, 1, 2, 3 of block 0 at PTX line {hung.line('try_wait')}, for mbarrier `full`+0 in block 0 with parity 0: "
-        "it is in phase 0, with 0 of 1 arrivals and 16 bytes pending"
+        f"warps 0, 1, 2, 3 of block 0 at PTX line {hung.line('try_wait')}, for mbarrier `full`+0 in block 0 "
+        "with parity 0: it is in phase 0, with 0 of 1 arrivals and 16 bytes pending"
     ) in str(hung.fails("deadlock"))
 
 

@@ -90,6 +90,8 @@ class Access:
     atomic: bool = False
     remote: bool = False  # To another block of the cluster.
     returned: int = NEVER  # For a thread's load: the warp's time when the value was known to have arrived.
+    met: int = 0  # For a thread's access: the warp's time when each of its lanes had synchronised since.
+    diverged: bool = False  # Some of the warp's lanes were in another branch.
 
     def __str__(self) -> str:
         ids = lanes_of(self.lanes).ids

@@ -61,6 +61,8 @@ class Layout:
                 self._place(variable)
 
     def _place(self, variable: Variable) -> None:
+        if variable.name in self.addresses:
+            raise Unsupported(variable.line, f"`{variable.name}` is declared twice")
         space = "global" if variable.space == "const" else variable.space
         address = round_up(self.ends[space], variable.alignment)
         self.addresses[variable.name] = (space, address)

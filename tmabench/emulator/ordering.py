@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 
-from tmabench.emulator.clocks import EXECUTED, Access, Clock
+from tmabench.emulator.clocks import EXECUTED, NEVER, Access, Clock
+from tmabench.emulator.lanes import EVERY_LANE
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,7 @@ class Ordering:
         self.proxy_fences: list[ProxyFence] = []
         self.init_fences: list[int] = []
         self.loading: dict[int, int] = {}  # Rows that shared loads are filling, and each load's number.
+        self._unmet: dict[Access, int] = {}  # The lanes of each that have yet to synchronise.
         self._loads: list[Access] = []
         self._returned = 0
 
@@ -48,6 +50,7 @@ class Ordering:
 
     def snapshot(self, lanes: int) -> Clock:
         """What any of these lanes knows. Whatever the warp does next is later than it."""
+        self.meet(lanes)
         clock = self.clock.copy()
         for owners, private in self._private.items():
             if lanes & owners:
@@ -82,8 +85,21 @@ class Ordering:
         clock.advance(actor, time)
         self.acquire(lanes, clock)
 
+    def note(self, access: Access) -> None:
+        """Until its lanes synchronise, another lane can't speak for them."""
+        access.met = NEVER
+        self._unmet[access] = access.lanes
+
+    def meet(self, lanes: int) -> None:
+        if self._unmet:
+            for access, unmet in self._unmet.items():
+                if not unmet & ~lanes:
+                    access.met = self.time
+            self._unmet = {access: unmet & ~lanes for access, unmet in self._unmet.items() if unmet & ~lanes}
+
     def converge(self) -> None:
         """All the lanes have met, so each knows what any did."""
+        self.meet(EVERY_LANE)
         if self._private:
             for private in self._private.values():
                 self.clock.join(private)

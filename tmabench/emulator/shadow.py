@@ -65,6 +65,7 @@ class Shadow:
         peers = []
         for write in history.writes:
             if clock.knows(write.actor, write.time):
+                _check_lanes(write, access, clock)
                 _check_visible(write, access, clock)
             elif write.atomic and access.atomic:
                 peers.append(write)
@@ -82,6 +83,7 @@ class Shadow:
         for read in history.reads:
             if not clock.knows(read.actor, read.time):
                 raise Conflict("race", read, read.route.value)
+            _check_lanes(read, access, clock)
             if read.route is Route.THREAD and access.route in ASYNC_PROXY:
                 _check_proxy(read, access, clock)
         return History((*peers, access), ())
@@ -105,6 +107,17 @@ def _distinct(found: Array) -> list[int]:
         if len(flat) > 256:
             flat = np.unique(flat)
     return sorted(set(flat.tolist()))
+
+
+def _check_lanes(earlier: Access, access: Access, clock: Clock) -> None:
+    """A warp's clock is one for all its lanes, and only some of them may have passed the earlier access on."""
+    if not earlier.met or clock.knows(earlier.actor, earlier.met):
+        return
+    if earlier.warp is access.warp and (access.route not in ASYNC_PROXY or not earlier.lanes & ~access.lanes):
+        return
+    if earlier.diverged:
+        raise Conflict("race", earlier, "bar.warp.sync, before one lane goes on for the others")
+    access.warp.machine.warn("one lane goes on for the others of its warp with no bar.warp.sync", earlier)
 
 
 def _check_visible(write: Access, access: Access, clock: Clock) -> None:

@@ -99,6 +99,14 @@ class Warp:
         current, order = self.current, self.order
         return Access(self, lanes, current.line, current.opcode, route, order.actor, order.time, writes)
 
+    def shared_access(self, lanes: int, *, writes: bool) -> Access:
+        """The same, for an ordinary access to shared memory."""
+        access = self.access(lanes, writes=writes)
+        if self.machine.hazards and not self.current.members:
+            access.diverged = len(self.paths) > 1
+            self.order.note(access)
+        return access
+
     def fault(self, kind: FaultKind, message: str) -> KernelFault:
         return KernelFault(kind, self.current.line, f"{self.access(0)} {message}")
 
@@ -190,6 +198,8 @@ class Warp:
             raise self.fault("barrier-misuse", "is guarded off in some of the lanes that must execute it together")
         if needed == self.order.alive:
             self.order.converge()
+        else:
+            self.order.meet(needed)
         return True
 
     def _divert(self, path: Path, lanes: Lanes, signal: Signal) -> None:

@@ -61,7 +61,7 @@ def load(
             values[chosen] = table.take(rows, axis=0)
     elif space in SHARED:
         for memory, footprint in shared_parts(warp, space, addresses, size, lanes):
-            access = warp.access(lanes.bits)
+            access = warp.shared_access(lanes.bits, writes=False)
             memory.record(access, warp.order.view(lanes.bits), footprint.units, size)
             warp.order.start_load(access, targets)
             warp.machine.bank_conflicts += footprint.conflicts
@@ -90,7 +90,7 @@ def store(warp: "Warp", space: str, addresses: Array, lanes: Lanes, values: Arra
             table[rows] = values[chosen]
     elif space in SHARED:
         for memory, footprint in shared_parts(warp, space, addresses, size, lanes):
-            access, part = warp.access(lanes.bits, writes=True), values[footprint.chosen]
+            access, part = warp.shared_access(lanes.bits, writes=True), values[footprint.chosen]
             memory.record(access, warp.order.view(lanes.bits), footprint.units, size, part)
             warp.machine.bank_conflicts += footprint.conflicts
             memory.store(footprint.units, size, part, None if undefined is None else undefined[footprint.chosen])
