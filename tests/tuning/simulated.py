@@ -28,12 +28,12 @@ _TRIAL_S = 0.03  # Of the simulated clock, beside a trial's samples.
 
 @functools.cache
 def true_ms(variant):
-    """The model's estimate, and up to 4% more for each knob's value: mostly the same in every case, partly not."""
+    """The model's estimate, moved by up to 1.3% for each knob's value: mostly the same in every case, partly not."""
 
     def share(*parts):
-        return zlib.crc32(repr(parts).encode()) / 2**32
+        return zlib.crc32(repr(parts).encode()) / 2**32 - 0.5
 
-    extra = sum(0.03 * share(*pair) + 0.01 * share(variant.case.name, *pair) for pair in variant.config.items())
+    extra = sum(0.02 * share(*pair) + 0.006 * share(variant.case.name, *pair) for pair in variant.config.items())
     return estimate_ms(variant, H100_SXM) * math.exp(extra)
 
 

@@ -2,13 +2,14 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import optuna
 from optuna.trial import TrialState
 
 from tmabench.kernels import Config, InputError, nearest
+from tmabench.tuning.candidates import Guide
 from tmabench.tuning.grid import Grid, SearchSpace
 from tmabench.tuning.sampler import POINT, Exhausted, ProcessSampler, distributions
 
@@ -32,7 +33,7 @@ class Search:
         seed: int = 0,
         starts: Iterable[Config] = (),
         known: Mapping[Config, float] | None = None,
-        estimate: Callable[[Config], float] | None = None,
+        guide: Guide | None = None,
     ) -> None:
         check_sampler(sampler)
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -43,7 +44,7 @@ class Search:
         self._samples = space.samples(random.Random(seed))
         self._attempts = 0 if sampler == "random" else _MOST_REFUSALS
         self._study = optuna.create_study(
-            sampler=ProcessSampler(space, self._grid, seed, estimate)
+            sampler=ProcessSampler(space, self._grid, seed, guide)
             if sampler == "gp"
             else optuna.samplers.TPESampler(seed=seed % 2**32)
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from tmabench.devices import Identity
 from tmabench.kernels import Config, InputError, Space, Value
+from tmabench.tuning.candidates import Guide
 from tmabench.tuning.journal import Journal
 
 Estimate = Callable[[Config], float]
@@ -19,7 +20,7 @@ _NEAR_BEST = 1.3  # The model is rough, so a local optimum this far behind its b
 
 
 def starting_points(
-    space: Space, journal: Journal, identity: Identity, estimate: Estimate | None, trials: int
+    space: Space, journal: Journal, identity: Identity, guide: Guide | None, trials: int
 ) -> list[Config]:
     """Valid configs to try first. Trials from other cases and origins give starts, and nothing more."""
     winners = _fitted(space, (r.knobs for r in journal.nearest_winners(space.case, identity)), _NEAREST_WINNERS)
@@ -27,7 +28,7 @@ def starting_points(
     earlier = (record.knobs for record in sorted(measured, key=lambda record: record.cost_ms))
     backend = space.default["backend"]
     suggested = [space.default, *(config for config in space.starts[1:] if config["backend"] == backend)]
-    favourites = model_favourites(space, suggested, estimate) if estimate else []
+    favourites = model_favourites(space, suggested, guide.estimate) if guide else []
     mixed = dict.fromkeys(filter(None, itertools.chain(*itertools.zip_longest(suggested, favourites))))
     own = list(mixed)[: max(4, min(trials // 4, _MOST_OWN))]
     # What the model can't see, such as a cache hint, depends less on the shape than a tile does.

@@ -5,6 +5,7 @@ import threading
 
 from tmabench.devices.estimate import estimate_ms
 from tmabench.kernels import Config, Variant
+from tmabench.tuning.candidates import Guide
 from tmabench.tuning.loop import Lane, Strategy, Tester
 from tmabench.tuning.search import Search
 from tmabench.tuning.spaces import searched_space
@@ -78,6 +79,7 @@ class Turn:
         def estimate(config: Config) -> float:
             return estimate_ms(Variant(space.case, config), identity.chip)
 
-        model = estimate if space.case.workload.built_in else None
-        starts = starting_points(space, self._tester.journal, identity, model, strategy.trials)
-        return Search(space, strategy.sampler, strategy.seed, starts, self._costs_ms, model)
+        workload = space.case.workload
+        guide = Guide(estimate, {"backend", *workload.modelled}) if workload.built_in else None
+        starts = starting_points(space, self._tester.journal, identity, guide, strategy.trials)
+        return Search(space, strategy.sampler, strategy.seed, starts, self._costs_ms, guide)
