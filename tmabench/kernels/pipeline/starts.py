@@ -16,6 +16,7 @@ from tmabench.kernels.pipeline.geometry import Geometry, MatmulConfig
 
 _STARTS = 24
 _OF_A_KIND = 2
+_WITH_POLICIES = 3
 
 
 def matmul_starts(
@@ -23,16 +24,28 @@ def matmul_starts(
 ) -> Iterator[Mapping[str, Value]]:
     """The designs that the model likes best. It is rough, so no one kind of design may take many places."""
 
-    def time_s(geometry: Geometry) -> float:
-        return estimate_s(matmul_demand(geometry, m, n, k, batch, H100_SXM), H100_SXM)
-
+    demands = {g: matmul_demand(g, m, n, k, batch, H100_SXM) for g in designs_for(geometry_of(MatmulConfig()), m, n, k)}
     kinds: Counter[object] = Counter()
-    for geometry in sorted(designs_for(geometry_of(MatmulConfig()), m, n, k), key=time_s):
-        config = geometry.config
+    for geometry in sorted(demands, key=lambda geometry: estimate_s(demands[geometry], H100_SXM)):
+        config = geometry.config if demands[geometry].tiles > 1 else replace(geometry.config, epilogue="direct")
         kind = (config.block_m, config.swap_ab, config.split_k, config.cluster, config.schedule)
         if kinds[kind] < _OF_A_KIND and kinds.total() < _STARTS:
             kinds[kind] += 1
             yield vars(config)
+            if kinds.total() <= _WITH_POLICIES:
+                yield from map(vars, _policies(config, m))
+
+
+def _policies(config: MatmulConfig, m: int) -> Iterator[MatmulConfig]:
+    """Settings that the model can't see, and that suit the shape."""
+    if m > 256:
+        yield replace(config, early_start=0)
+        return
+    streaming = replace(config, hint_b="evict_first")  # The tiles that read a part of B all run at once.
+    yield streaming
+    yield replace(streaming, early_start=8)
+    if config.stages >= 8:  # Half the ring leaves room for the next kernel's block on the same SM.
+        yield replace(streaming, early_start=8, stages=config.stages // 2)
 
 
 def designs_for(like: Geometry, m: int, n: int, k: int) -> Iterator[Geometry]:
