@@ -172,7 +172,7 @@ class Copy(Workload[CopyProblem]):
         yield {}
         yield {"backend": "triton"}
 
-    def call(self, a: "Tensor", fill: str = "zero") -> tuple[CopyProblem, dict[str, "Tensor"]]:  # type: ignore[override]
+    def call(self, a: "Tensor", fill: str = "zero") -> tuple[CopyProblem, dict[str, "Tensor"]]:
         problem = self.problem(Keys(self.name, {"shape": tuple(a.shape), "dtype": a.dtype, "fill": fill}, self.keys))
         require(a.stride(-1) == 1, f"the tensor has strides {a.stride()}, and TMA needs the last axis contiguous")
         self.check_addressable(problem)
