@@ -4,10 +4,15 @@ STUDY ?= configs/quickstart.toml
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: tune test lint test-oldest-triton
+.PHONY: install tune report test lint test-oldest-triton
 
 tune: .venv/.installed
 	$(BIN)/tmabench tune $(STUDY)
+
+report: .venv/.installed
+	$(BIN)/tmabench report results/local --out report.html
+
+install: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8

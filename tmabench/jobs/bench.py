@@ -13,7 +13,7 @@ from tmabench.kernels import Case, InputError, Space, Variant, make_case
 from tmabench.results import Record, StoreError, StoreWarning, newest_winners, read_records
 from tmabench.results.history import read_history
 from tmabench.results.levels import LARGE
-from tmabench.results.verdicts import replay
+from tmabench.results.verdicts import play
 from tmabench.tuning.final import run_round
 from tmabench.tuning.loop import Tester
 
@@ -90,10 +90,9 @@ class Bench:
         return Outcome(case, record, record.knobs, trials=1)
 
     def _doubtful(self, cases: Sequence[Case]) -> list[Case]:
-        history = read_history(self.folder)
-        if history.rows.empty:
+        rows = play(read_history(self.folder)).rows
+        if rows.empty:
             return []
-        rows = replay(history)
         rows = rows[(rows.run == self.tester.journal.run) & (rows.verdict == "suspect") & ~rows.with_machine]
         names = set(rows.case[rows.change > math.expm1(LARGE)])
         return [case for case in cases if case.name in names]

@@ -1,42 +1,34 @@
 """Judges a history, stores what is accepted, and says what fails the job."""
 
-import fnmatch
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tmabench.kernels import InputError
-from tmabench.results import StoreWarning
 from tmabench.results.accepts import Accept, write_accept
+from tmabench.results.damage import noting_damage
 from tmabench.results.history import History, read_history
-from tmabench.results.verdicts import Event, Finding, Judgement, judge
+from tmabench.results.table import cases_named
+from tmabench.results.verdicts import Event, Finding, Judgement, play
 
 MACHINE = "machine"
 
 
 def regress(path: Path, gpu: str | None = None) -> Judgement:
     """Raises `InputError`."""
-    return minding_damage(lambda: judge(_read(path, gpu)))
+    return minding_damage(lambda: play(_read(path, gpu)).judgement)
 
 
 def minding_damage(work: Callable[[], Judgement]) -> Judgement:
     """A damaged file may have held the newest run, so it is a gap in the judgement."""
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", StoreWarning)
-            judgement = work()
-    finally:
-        for warning in caught:
-            warnings.warn(warning.message, stacklevel=2)
-    gaps = [f"{warning.message}. Restore or remove it." for warning in caught if warning.category is StoreWarning]
+    judgement, gaps = noting_damage(work)
     return replace(judgement, gaps=[*gaps, *judgement.gaps])
 
 
 def accept(path: Path, gpu: str | None, names: Sequence[str], reason: str) -> list[Accept]:
     """Stores all of them or, raising `InputError`, none. A case that is fine needs none, and is passed over."""
     history = _read(path, gpu)
-    judgement = judge(history)
+    judgement = play(history).judgement
     chosen: list[Finding | Event] = []
     for name in names:
         if name == MACHINE and all(finding.case != name for finding in judgement.findings):
@@ -85,11 +77,10 @@ def _newest(history: History, found: Finding | Event) -> object:
 
 
 def _named(name: str, findings: Sequence[Finding]) -> list[Finding]:
-    """By its name, by a pattern, or by enough of its words to tell it from the others."""
-    if found := [f for f in findings if f.case == name] or [f for f in findings if fnmatch.fnmatchcase(f.case, name)]:
-        return found
-    found = [finding for finding in findings if name.split() and set(name.split()) <= set(finding.case.split())]
-    if len({finding.case for finding in found}) == 1:
+    """Only a pattern may name several cases, so that none is accepted by a slip."""
+    names = set(cases_named(name, {finding.case for finding in findings}))
+    found = [finding for finding in findings if finding.case in names]
+    if len(names) == 1 or (names and "*" in name):
         return found
     flagged = found or [f for f in findings if f.verdict in ("slower", "suspect", "missing")] or findings
     choices = "; ".join(finding.case for finding in flagged[:5])

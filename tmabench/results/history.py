@@ -112,7 +112,8 @@ def _runs(path: Path, rows: pd.DataFrame) -> tuple["pd.Series[str]", "pd.Series[
     distinct = pd.Series(names.unique(), index=names.unique())
     keys = _sort_keys(path, distinct)
     if keys is None and (rows.date != "").all():
-        if (keys := _sort_keys(path, rows.date.groupby(names, sort=False).first())) is None:
+        keys = _sort_keys(path, rows.date.groupby(names, sort=False).first())
+        if keys is None:
             raise InputError(f"{path}: date={rows.date.iloc[0]} can't put the runs in order: write dates as 2025-03-01")
     ordered = distinct.index if keys is None else keys.sort_values(kind="stable").index
     places = names.map({name: place for place, name in enumerate(ordered)})

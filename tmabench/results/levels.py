@@ -67,7 +67,8 @@ class Levels:
 
     @property
     def owing(self) -> Flags:
-        return ~np.isnan(self._owed)
+        owing: Flags = ~np.isnan(self._owed)
+        return owing
 
     def read(self, run: int, values: Floats, retimed: Flags, doubted: Flags | bool = False) -> Reading:
         """A large rise that was `retimed` needs no second run. In a short history, a `doubted` one is noise."""
@@ -145,7 +146,7 @@ class Levels:
     def _find_drifts(self, which: Flags) -> Flags:
         """The window follows a drift, so recent runs are also held against the best level that it has had."""
         recent = np.minimum(np.sort(self._window[:, -_RECENT:], axis=1)[:, _RECENT // 2], self._window[:, -1])
-        drifted = which & (recent - self._best > 2 * self._smallest)
+        drifted: Flags = which & (recent - self._best > 2 * self._smallest)
         for series in np.flatnonzero(drifted):
             known = np.flatnonzero(~np.isnan(self._window[series]))
             values, rise = self._window[series, known], recent[series] - self._best[series]

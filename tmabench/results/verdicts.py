@@ -69,15 +69,22 @@ class Judgement:
         return {verdict: found[verdict] for verdict in VERDICTS if found[verdict]}
 
 
-def replay(history: History) -> pd.DataFrame:
-    """The history's rows, each with the verdict that its run had at the time, and the figures behind that."""
+@dataclass(frozen=True)
+class Played:
+    rows: pd.DataFrame  # The history's, each with the verdict that it had at the time, and the figures behind that.
+    judgement: Judgement
+
+
+def play(history: History) -> Played:
+    if history.rows.empty:
+        return Played(history.rows, Judgement([]))
     groups = history.rows.groupby(["gpu", "protocol"], sort=False)
-    return pd.concat([_replay(rows, history.accepts) for _, rows in groups]).sort_index()
+    rows = pd.concat([_replay(own, history.accepts) for _, own in groups]).sort_index()
+    return Played(rows, _judge(rows, history.accepts))
 
 
-def judge(history: History) -> Judgement:
+def _judge(rows: pd.DataFrame, accepts: Sequence[Accept]) -> Judgement:
     """Covers the GPU model and protocol of the newest run, and any other that has run since their run before."""
-    rows = replay(history)
     groups = sorted((own for _, own in rows.groupby(["gpu", "protocol"])), key=lambda own: -own.order.iloc[-1])
     horizon = groups[0].order.unique()[-2:][0]
     findings, events, notes = [], [], []
@@ -87,7 +94,7 @@ def judge(history: History) -> Judgement:
             label = " ".join(filter(None, [last.gpu or "an unnamed GPU", last.protocol and f"by {last.protocol}"]))
             notes.append(f"Runs on {label} ended with run {last.run}, and are not compared with those after.")
             continue
-        found = list(_findings(own, [accept for accept in history.accepts if accept.gpu == last.gpu]))
+        found = list(_findings(own, [accept for accept in accepts if accept.gpu == last.gpu]))
         findings += found
         events += _events(own, found)
         together = [f for f in found if f.verdict in ("slower", "suspect") and not f.with_machine]
@@ -232,7 +239,7 @@ def _events(rows: pd.DataFrame, findings: Sequence[Finding]) -> list[Event]:
 
 def what_changed(before: Row, after: Row) -> tuple[str, ...]:
     """Between two rows of one case. What either doesn't record is not a change."""
-    changes = []
+    changes: list[str] = []
     for name, label in CONTEXT.items():
         old, new = (None if pd.isna(row[name]) or row[name] == "" else row[name] for row in (before, after))
         if old is None or new is None or old == new:

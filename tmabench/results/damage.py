@@ -1,0 +1,22 @@
+"""Collects what the store's readers left out, for pages and verdicts that must say so."""
+
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+from tmabench.results.store import StoreWarning
+
+T = TypeVar("T")
+
+
+def noting_damage(read: Callable[[], T]) -> tuple[T, list[str]]:
+    """Its result, and a sentence for each damaged file. Each still draws its warning, once."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", StoreWarning)
+            result = read()
+    finally:
+        distinct = {str(warning.message): warning.category for warning in caught}
+        for message, category in distinct.items():
+            warnings.warn(message, category, stacklevel=2)
+    return result, [f"{message}. Restore or remove it." for message, kind in distinct.items() if kind is StoreWarning]
