@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import TypeVar
@@ -106,6 +107,7 @@ def serve(descriptor: str, parent_id: str, preload: str) -> None:
     global _parent
     _die_with_parent(int(parent_id))
     _parent = Connection(int(descriptor))
+    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")  # Triton 3.9 says this once in every process.
     for name in preload.split():
         with contextlib.suppress(Exception):  # The call that needs it will say why.
             importlib.import_module(name)

@@ -50,9 +50,7 @@ class Expected:
                 continue
             same = [_equal(_comparable(a), _comparable(b)).all() for a, b in zip(before, given.tensors, strict=True)]
             self.written |= {place for place, flag in zip(sets.storage_of, same, strict=True) if not flag}
-            runs.append(
-                (results, [tensor if given is not first else tensor.detach().clone() for tensor in given.tensors])
-            )
+            runs.append((results, [tensor.detach().clone() for tensor in given.tensors] if self.written else []))
         sets.restore()
         if not runs:
             raise errors[-1]
@@ -62,7 +60,7 @@ class Expected:
             for index in range(count)
         ]
         self._inputs = {
-            index: _target(f"input {index}", [_comparable(after[index]) for _, after in runs])
+            index: _target(f"input {index}", [_comparable(after[index]) for _, after in runs if after])
             for index, place in enumerate(sets.storage_of)
             if place in self.written
         }
@@ -119,10 +117,7 @@ def _input_tolerance(tensor: Tensor) -> float:
 
 def _target(name: str, values: Sequence[Tensor]) -> _Target:
     """The scale is each row's root mean square, kept near what is typical, so that a few huge values excuse nothing."""
-    sizes = (
-        torch.atleast_1d(values[0]).abs().float() if values[0].dtype != torch.bool else values[0].new_zeros(1).float()
-    )
-    sizes = sizes.nan_to_num_(0.0, 0.0)
+    sizes = torch.atleast_1d(values[0]).float().abs().nan_to_num_(0.0, 0.0)
     sample = sizes.reshape(-1)[:: (sizes.numel() // _SAMPLE) | 1]
     typical = sample[sample > 0].quantile(0.25).item() if sample.any() else 0.0
     rows = torch.linalg.vector_norm(sizes, dim=-1, keepdim=True) / math.sqrt(max(sizes.shape[-1], 1))

@@ -1,7 +1,6 @@
 """A user's case on the GPU. The whole function is captured and timed: its kernels, and any of Torch's that it runs."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -41,6 +40,7 @@ class UserWorkspace:
     def __init__(self, case: Case, runtime: Runtime, launches: int) -> None:
         self.case, self.launches, self._runtime = case, launches, runtime
         self._workload, self._sketch = workload_of(case), case.problem.sketch
+        self._written: set[int] = set()  # The inputs that any graph changes, which spoils them for every other.
         try:
             inputs = seeded_inputs(self._workload, case.problem, runtime.device)
             self._inputs = InputSets(inputs, launches)
@@ -103,6 +103,7 @@ class UserWorkspace:
             return "; ".join(flaws) or None
 
         self._inputs.restore()
+        self._written |= writable
         held.callback(self._runtime.release_memory)  # Each graph's tensors have a pool of their own, which stays.
         try:
             graph: Graph = _Uncaptured(enqueue) if waits else self._runtime.capture(enqueue)
@@ -111,7 +112,7 @@ class UserWorkspace:
             raise RuntimeError(f"it can't be captured in a CUDA graph: {reason}") from None
         held.callback(graph.reset)
         held.callback(results.clear)
-        return Loaded(graph, poison, check, functools.partial(self._inputs.restore, writable | self._expected.written))
+        return Loaded(graph, poison, check, lambda: self._inputs.restore(self._written))
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[list[Tensor]]:

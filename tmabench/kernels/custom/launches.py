@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tmabench import emulator
-from tmabench.driver import Module, use_gpu
+from tmabench.driver import Module, OnGpu, relaxed_capture
 from tmabench.hopper import Kernel, Launch, RuleError
 from tmabench.hopper.limits import SHARED_BYTES_PER_BLOCK, require
 from tmabench.kernels.custom.triton_launches import EmulatedLaunch, emulated_launches
@@ -38,8 +38,7 @@ def launch(kernel: Kernel, /, **tensors: Tensor) -> None:
         for warning in _emulate(kernel, tensors).warnings:
             warnings.warn(str(warning), stacklevel=2)
         return
-    with torch.cuda.device(place):
-        use_gpu(place.index)
+    with torch.cuda.device(place), OnGpu(place.index):
         _module(kernel, place.index).bind(tensors)(torch.cuda.current_stream().cuda_stream)
 
 
@@ -106,7 +105,14 @@ def _emulate(kernel: Kernel, tensors: Mapping[str, Tensor]) -> emulator.Report:
 @functools.cache
 def _module(kernel: Kernel, ordinal: int) -> Module:
     """Never unloaded, since a graph of the caller's may hold a launch of it."""
-    return Module(kernel, assemble(kernel.ptx).cubin)
+    major, minor = torch.cuda.get_device_capability(ordinal)
+    require(
+        (major, minor) == (9, 0),
+        f"{torch.cuda.get_device_name(ordinal)} is sm_{major}{minor}, and these kernels need a Hopper GPU (sm_90): "
+        "pass CPU tensors to run them in the emulator",
+    )
+    with relaxed_capture():
+        return Module(kernel, assemble(kernel.ptx).cubin)
 
 
 @contextlib.contextmanager

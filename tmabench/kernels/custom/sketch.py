@@ -1,4 +1,4 @@
-"""What a search needs to know of a user's case, found by running the host code with no launch and, if it can, no data."""
+"""What a search needs to know of a user's case. The host code runs with no launch and, if it can, no data."""
 
 import contextlib
 import functools
@@ -150,10 +150,8 @@ def _waits(function: Function, shapes: Inputs, stand_in: StandIn) -> bool:
 
 
 def _needs_data(error: Exception) -> bool:
-    return isinstance(error, NotImplementedError) or (
-        isinstance(error, RuntimeError | TypeError | ValueError)
-        and re.search(r"\bmeta\b", str(error), re.I) is not None
-    )
+    about_meta = isinstance(error, RuntimeError | TypeError | ValueError) and re.search(r"\b[Mm]eta\b", str(error))
+    return bool(about_meta) or isinstance(error, NotImplementedError)
 
 
 def _spell_shapes(shapes: list[list[int]]) -> str:

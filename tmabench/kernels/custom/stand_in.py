@@ -88,7 +88,7 @@ def standing_in(place: Place, sms: int = H100_SXM.sms) -> Iterator[StandIn]:
     for_triton = {**driver.active.utils.get_device_properties(0), "multiprocessor_count": sms, "max_num_regs": 65536}
     with (
         mock.patch.multiple(torch.cuda, device=_NoDevice, **functions),
-        mock.patch.object(torch, "Generator", _CpuGenerator),
+        mock.patch.multiple(torch, Generator=_CpuGenerator, set_default_device=functools.partial(_answer, None)),
         mock.patch.object(driver.active, "get_active_torch_device", lambda: GPU),
         mock.patch.object(driver.active.utils, "get_device_properties", lambda device: for_triton),
         mode,
