@@ -1,6 +1,5 @@
 """The commands, and how their errors become exit statuses."""
 
-import importlib.util
 import os
 import signal
 import warnings
@@ -10,13 +9,38 @@ from typing import Annotated
 import typer
 
 from tmabench import __version__
+from tmabench.cli import (
+    bench,
+    doctor,
+    emit,
+    export,
+    regress,
+    replay,
+    report,
+    results,
+    selftest,
+    space,
+    sweep,
+    tune,
+    verify,
+)
 from tmabench.cli.exits import Exit
 from tmabench.cli.output import say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _name in "tune sweep space emit verify replay bench regress results report export doctor selftest".split():
-    if importlib.util.find_spec(f"tmabench.cli.{_name}"):
-        app.command()(getattr(importlib.import_module(f"tmabench.cli.{_name}"), _name))
+app.command()(tune.tune)
+app.command()(sweep.sweep)
+app.command()(space.space)
+app.command()(emit.emit)
+app.command()(verify.verify)
+app.command()(replay.replay)
+app.command()(bench.bench)
+app.command()(regress.regress)
+app.command()(results.results)
+app.command()(report.report)
+app.command()(export.export)
+app.command()(doctor.doctor)
+app.command()(selftest.selftest)
 
 
 def _print_version(asked: bool) -> None:

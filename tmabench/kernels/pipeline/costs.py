@@ -57,9 +57,9 @@ def matmul_demand(geometry: Geometry, m: int, n: int, k: int, batch: int, chip: 
 
 
 def _step_clocks(geometry: Geometry, together: int) -> float:
-    """A wgmma takes a clock for every two columns, unless reading its operands from shared memory takes longer."""
+    """A wgmma takes a clock for every two columns, and longer as reading its operands comes near to that."""
     reading = (WGMMA_M + geometry.columns) * WGMMA_K_BYTES / _SHARED_BYTES_PER_CLOCK
-    busy = geometry.rows // WGMMA_M * geometry.k_steps * max(geometry.columns / 2, reading)
+    busy = geometry.rows // WGMMA_M * geometry.k_steps * math.pow((geometry.columns / 2) ** 8 + reading**8, 1 / 8)
     if geometry.keeps_wgmmas_in_flight:
         return busy
     idle = _DRAIN_CLOCKS + (geometry.row_blocks * geometry.columns if geometry.dtype is DType.FP8 else 0)

@@ -13,6 +13,7 @@ from tmabench.kernels.model import estimate_s
 from tmabench.kernels.pipeline import knobs
 from tmabench.kernels.pipeline.costs import matmul_demand
 from tmabench.kernels.pipeline.geometry import Geometry, MatmulConfig
+from tmabench.ptx import Major
 
 _STARTS = 24
 _OF_A_KIND = 2
@@ -52,7 +53,8 @@ def designs_for(like: Geometry, m: int, n: int, k: int) -> Iterator[Geometry]:
     def fits(geometry: Geometry) -> bool:
         """No block of a cluster is always idle, and no tile is mostly padding."""
         config, (along_m, along_n) = geometry.config, geometry.multicast
-        least_m, least_n = (8, 64) if config.swap_ab else (64, 16)
+        least_m = 8 if config.swap_ab and like.a_major is Major.K else 64
+        least_n = 16 if not config.swap_ab and like.b_major is Major.K else 64
         return (
             (along_m == 1 or m > config.block_m)
             and (along_n == 1 or n > config.block_n)
