@@ -1,7 +1,4 @@
 import functools
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -29,11 +26,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def libcuda_library(tmp_path_factory):
-    library = tmp_path_factory.mktemp("libcuda") / "libcuda.so.1"
-    source = Path(__file__).parent / "doubles" / "libcuda.c"
-    compiler = os.environ.get("CC", "cc")
-    subprocess.run([compiler, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source], check=True)
-    return library
+    from tests.doubles.double import build_library
+
+    return build_library(tmp_path_factory.mktemp("libcuda"))
 
 
 @pytest.fixture

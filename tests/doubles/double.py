@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import subprocess
 from pathlib import Path
 
 from tests.doubles.runtime import DoubleRuntime
@@ -10,6 +11,13 @@ from tmabench.devices import Effort, GpuDevice
 
 ROOT = Path(__file__).parents[2]
 QUICK = Effort(most_launches=2, warm_s=0.05, round_s=0.05, deadline_s=120.0)
+
+
+def build_library(folder):
+    library, source = folder / "libcuda.so.1", Path(__file__).with_name("libcuda.c")
+    compiler = os.environ.get("CC", "cc")
+    subprocess.run([compiler, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source], check=True)
+    return library
 
 
 class Double:

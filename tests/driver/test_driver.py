@@ -73,6 +73,14 @@ def test_the_block_its_shared_memory_the_cluster_and_an_early_start_reach_the_dr
         assert (found, kernel) == (capacity, made.kernel)
 
 
+def test_a_moved_launch_differs_only_in_its_addresses(call):
+    made, pointer = empty_kernel(MAP, ".u64 pointer"), Scalar("u64", 0x100)
+    seen = call(driver_calls.move, made, Launch((1, 1, 1), (TILED, pointer)), [2**40, 2**41])
+    assert seen.arguments == (dataclasses.replace(TILED, address=2**40), Scalar("u64", 2**41))
+    with pytest.raises(DriverError, match="cuTensorMapReplaceAddress failed with CUDA_ERROR_INVALID_VALUE"):
+        call(driver_calls.move, made, Launch((1, 1, 1), (TILED, pointer)), [2**40 + 8])
+
+
 def test_bad_launches_are_refused_and_leave_no_module_loaded(call):
     with pytest.raises(RuleError, match="multiple of the cluster's"):
         call(driver_calls.launch, empty_kernel(cluster=(2, 1, 1)), Launch((3, 1, 1), ()))

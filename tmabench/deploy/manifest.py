@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tmabench import __version__
 from tmabench.deploy.plans import kernel_from_json, kernel_to_json
 from tmabench.hopper import Kernel
 
@@ -53,6 +52,7 @@ class Entry:
 class Export:
     entries: tuple[Entry, ...]
     ptxas: str  # The version that made the cubins.
+    release: str = ""  # Of the tmabench that wrote it.
 
 
 _PLAIN_FIELDS = [field.name for field in dataclasses.fields(Entry) if field.name != "program"]
@@ -68,7 +68,7 @@ def write_export(export: Export, folder: Path) -> None:
         for entry in export.entries:
             name = entry.program and _write_program(entry.program, folder / _KERNELS, kernels)
             cases.append({field: getattr(entry, field) for field in _PLAIN_FIELDS} | {"kernel": name})
-        heading = {"kind": _KIND, "format": FORMAT, "tmabench": __version__, "architecture": ARCHITECTURE}
+        heading = {"kind": _KIND, "format": FORMAT, "tmabench": export.release, "architecture": ARCHITECTURE}
         body = heading | {"ptxas": export.ptxas, "cases": cases, "kernels": kernels}
         _replace(folder / MANIFEST, (json.dumps(body | {"sha256": _digest(body)}, indent=1) + "\n").encode())
         for file in (folder / _KERNELS).iterdir():
@@ -111,7 +111,7 @@ def read_export(folder: Path) -> tuple[Export, str]:
             )
             for case in body["cases"]
         )
-        return Export(entries, body["ptxas"]), digest
+        return Export(entries, body["ptxas"], body["tmabench"]), digest
     except ExportError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:

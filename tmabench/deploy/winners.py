@@ -9,7 +9,7 @@ from typing import get_args
 from tmabench.deploy import operators, streams
 from tmabench.deploy.manifest import ARCHITECTURE, Export, ExportError
 from tmabench.deploy.server import Served, Server
-from tmabench.driver import DriverError, Gpu, NoDriver, list_gpus
+from tmabench.driver import Gpu, NoDriver, list_gpus
 
 _loads: dict[str, Iterator[int]] = defaultdict(itertools.count)  # By an export's digest.
 
@@ -54,7 +54,7 @@ def _usable_gpus(export: Export) -> list[Gpu]:
         gpus = list_gpus()
     except NoDriver:
         return []
-    except DriverError as error:
+    except RuntimeError as error:  # The bindings raise one of their own for a driver that lacks a function.
         raise ExportError(f"the NVIDIA driver is broken: {error}; see what nvidia-smi says") from None
     if gpus and not any(gpu.is_hopper for gpu in gpus):
         here = ", ".join(dict.fromkeys(f"{gpu.chip.name} is {gpu.architecture}" for gpu in gpus))

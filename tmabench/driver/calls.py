@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 # After one of these, every call in the process fails: only a new process can use the GPU again.
-_STICKY = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+_STICKY = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 911})
 _SIGNATURES_VERSION = 12000  # The CUDA release whose signatures `direct` is given.
 _NOT_FOUND = 500
 

@@ -88,6 +88,7 @@ class EncodedLaunch:
         self._parameters = ctypes.addressof(self._pointers) if count else 0
         self._function = module.function
         self._config = _launch_config(kernel, launch.grid, kernel.early_start)
+        self._launch, self._stream = bindings().cuLaunchKernelEx, -1
 
     def move(self, index: int, address: int) -> None:
         """Points an argument, a map or a pointer, at another tensor of the same layout and alignment."""
@@ -97,8 +98,10 @@ class EncodedLaunch:
             ctypes.c_uint64.from_address(self._slots[index]).value = address
 
     def __call__(self, stream: int) -> None:
-        self._config.hStream = stream
-        call("cuLaunchKernelEx", self._config, self._function, self._parameters, 0)
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        if status := int(self._launch(self._config, self._function, self._parameters, 0)[0]):
+            raise DriverError("cuLaunchKernelEx", status)
 
 
 def _launch_config(kernel: Kernel, grid: tuple[int, int, int], early_start: bool) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from tmabench import __version__
 from tmabench.deploy import Entry, Export, ExportError, Program, write_export
 from tmabench.devices.offline import build_variant, inspect_variant
 from tmabench.kernels import WORKLOADS, InputError, Space, Variant, make_case
@@ -41,7 +42,7 @@ def export(
         first = decisions[0]
         raise InputError(f"no winner in {results} can be exported; the first is {first.record.case}: {first.note}")
     try:
-        write_export(Export(tuple(map(_entry, kept)), versions().ptxas), out)
+        write_export(Export(tuple(map(_entry, kept)), versions().ptxas, __version__), out)
     except ExportError as error:
         raise InputError(str(error)) from None
     return decisions

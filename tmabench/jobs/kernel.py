@@ -1,7 +1,6 @@
 """`tmabench.kernel`: one variant of a workload, as a function of tensors."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tmabench.driver import Module, OnGpu, relaxed_capture
+from tmabench.driver import OnGpu
 from tmabench.hopper import Kernel
 from tmabench.hopper.limits import require
 from tmabench.kernels import OUTPUT, Case, InputError, Space, Value, Variant, workload_named
-from tmabench.toolchain import Build, BuildError, TritonProgram, build
+from tmabench.kernels.custom.launches import launch, module_of
+from tmabench.toolchain import BuildError, TritonProgram, build
 
 _Settings = tuple[tuple[str, Value], ...]
 
@@ -21,14 +21,14 @@ _Settings = tuple[tuple[str, Value], ...]
 @dataclass(frozen=True)
 class _Ready:
     program: Kernel | TritonProgram
-    build: Build
+    kernel: Kernel
 
 
 def kernel(workload: str, **knobs_and_keys: Any) -> Callable[..., Tensor]:
     """CUDA tensors run on the GPU, on the current stream. CPU tensors run in the emulator, with every hazard check.
 
     Keywords are knobs, or keys of the problem that the tensors don't give. Knobs left unset take sensible values for
-    the tensors of each call. A config or a tensor that breaks a rule raises `ValueError`.
+    the tensors of each call. A config or a tensor that breaks a rule raises `ValueError`. It has no gradient.
     """
     chosen = workload_named(workload)
     keys = {name: value for name, value in knobs_and_keys.items() if name in chosen.keys}
@@ -41,10 +41,10 @@ def kernel(workload: str, **knobs_and_keys: Any) -> Callable[..., Tensor]:
         (place,) = places
         require(place.type in ("cpu", "cuda"), f"the tensors must be on a GPU or the CPU, not on {place}")
         ready = _prepare(Case(chosen, problem), settings)
-        if place.type == "cuda":
-            _launch(ready, tensors, place.index)
+        if place.type == "cuda" and isinstance(ready.program, TritonProgram):
+            _launch_with_triton(ready.program, ready.kernel, tensors, place.index)
         else:
-            _emulate(ready.build.kernel, tensors)
+            launch(ready.kernel, **tensors)
         return chosen.result(tensors[OUTPUT])
 
     return run
@@ -63,36 +63,13 @@ def _prepare(case: Case, settings: _Settings) -> _Ready:
     config = Space(case, {name: [value] for name, value in settings}).default
     program = Variant(case, config).program()
     try:
-        return _Ready(program, build(program))
+        return _Ready(program, build(program).kernel)
     except BuildError as error:
         raise InputError(f"{config} doesn't build: {error}") from None
 
 
-def _emulate(kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
-    from tmabench import emulator
-
-    for warning in emulator.run(kernel, kernel.plan.bind(tensors, emulator.capacity(kernel))).warnings:
-        warnings.warn(str(warning), stacklevel=3)
-
-
-def _launch(ready: _Ready, tensors: Mapping[str, Tensor], ordinal: int) -> None:
+def _launch_with_triton(program: TritonProgram, kernel: Kernel, tensors: Mapping[str, Tensor], ordinal: int) -> None:
     with torch.cuda.device(ordinal), OnGpu(ordinal):
-        module = _module(ready.build, ordinal)
-        if isinstance(ready.program, TritonProgram):
-            ready.build.kernel.plan.bind(tensors, module.capacity)  # Our errors name the rule; Triton's assert.
-            ready.program.launch(tensors, module.capacity)
-        else:
-            module.bind(tensors)(torch.cuda.current_stream().cuda_stream)
-
-
-@functools.cache
-def _module(build: Build, ordinal: int) -> Module:
-    """Never unloaded, since a graph of the caller's may hold a launch of it."""
-    major, minor = torch.cuda.get_device_capability(ordinal)
-    require(
-        (major, minor) == (9, 0),
-        f"{torch.cuda.get_device_name(ordinal)} is sm_{major}{minor}, and these kernels need a Hopper GPU (sm_90): "
-        "pass CPU tensors to run them in the emulator",
-    )
-    with relaxed_capture():
-        return Module(build.kernel, build.binary.cubin)
+        capacity = module_of(kernel, ordinal).capacity
+        kernel.plan.bind(tensors, capacity)  # Our errors name the rule; Triton's assert.
+        program.launch(tensors, capacity)

@@ -1,0 +1,117 @@
+import dataclasses
+import functools
+import json
+
+import pytest
+
+import tmabench
+from tmabench.cli import main
+from tmabench.deploy import read_export
+from tmabench.devices import Identity
+from tmabench.devices.offline import Built, build_variant
+from tmabench.hopper import H100_SXM
+from tmabench.kernels import Space, Variant, make_case
+from tmabench.results import Record, Writer
+
+
+@functools.cache
+def trial(m):
+    case = make_case("gemm", {"m": m, "n": 48, "k": 80})
+    return build_variant(Variant(case, Space(case).default)).trial
+
+
+def winner(m, speedup=1.5, gpu="NVIDIA H100", **fields):
+    identity = Identity("gpu" if gpu else "model", gpu, None, "test", H100_SXM)
+    figures = {"time_ms": 1.0, "baseline_ms": speedup} if gpu else {"estimate_ms": 1.0}
+    record = Record.of(trial(m), identity, "final", "run", "study")
+    return dataclasses.replace(record, **({"winner": True} | figures | fields))
+
+
+@pytest.fixture
+def export(tmp_path, capsys):
+    """Stores records, and runs the command. Gives its status, and its cases by m or else its error."""
+
+    def run(records, *arguments):
+        with Writer(tmp_path / "results") as writer:
+            writer.append(records)
+        with pytest.raises(SystemExit) as ending:
+            main(["export", str(tmp_path / "results"), "--out", str(run.out), "--json", *map(str, arguments)])
+        printed = capsys.readouterr()
+        cases = printed.out and {case["case"].split()[1]: case for case in json.loads(printed.out)["cases"]}
+        return ending.value.code, cases or printed.err
+
+    run.out = tmp_path / "winners"
+    return run
+
+
+def statuses(cases):
+    return {name: case["status"] for name, case in cases.items()}
+
+
+def test_a_winner_must_beat_its_baseline_by_the_least_speedup(export):
+    status, cases = export([winner(8, 1.021), winner(16, 1.019), winner(32, None)])
+    assert (status, statuses(cases)) == (0, {"m=8": "exported", "m=16": "baseline", "m=32": "baseline"})
+    first, *others = read_export(export.out)[0].entries
+    assert first.program.cubin == trial(8).variant.build().binary.cubin
+    assert (first.gpu, first.baseline_ms, first.note) == ("NVIDIA H100", 1.021, "")
+    assert [entry.program for entry in others] == [None, None]
+    assert tmabench.load(export.out).cases == (first.case,)
+    assert statuses(export([], "--min-speedup", 1.0)[1])["m=16"] == "exported"
+
+
+def test_estimates_are_exported_only_behind_the_flag(export):
+    status, error = export([winner(8, gpu=None)])
+    assert status == 2 and "--allow-estimates" in error and not export.out.exists()
+    assert statuses(export([winner(16)])[1]) == {"m=8": "skipped", "m=16": "exported"}
+    status, cases = export([], "--allow-estimates")
+    assert (status, cases["m=8"]["status"], cases["m=8"]["time_ms"]) == (0, "exported", None)
+    assert "estimated" in cases["m=8"]["note"]
+
+
+def test_the_newest_bench_of_a_winner_decides(export):
+    winners = [winner(m) for m in (8, 16, 32)]
+    bench = functools.partial(winner, phase="bench", winner=False)
+    later = [bench(8, 0.9), bench(16, status="wrong", reason="3 outputs"), bench(32, 0.9, gpu="NVIDIA H200")]
+    status, cases = export(winners + later)
+    assert (status, statuses(cases)) == (6, {"m=8": "baseline", "m=16": "failed", "m=32": "exported"})
+    assert len(read_export(export.out)[0].entries) == 2
+
+
+def test_a_winner_that_builds_differently_today_is_checked_again_and_noted(export, monkeypatch):
+    status, cases = export([winner(8, ptx_hash="0" * 16)])
+    assert (status, cases["m=8"]["status"]) == (0, "exported") and "tmabench bench" in cases["m=8"]["note"]
+    racy = Built(dataclasses.replace(trial(8), status="fault", reason="a race"))
+    monkeypatch.setattr("tmabench.jobs.export.inspect_variant", lambda variant: racy)
+    status, cases = export([winner(16)])
+    assert (status, cases["m=8"]["note"], cases["m=16"]["status"]) == (6, "fault: a race", "exported")
+
+
+def test_a_stale_config_fails_and_a_users_workload_is_skipped_unread(export):
+    stale = winner(8, config=json.dumps(dict(trial(8).variant.config) | {"stages": 99}))
+    status, cases = export([stale, winner(16, workload="absent.py:mine"), winner(32)])
+    assert (status, statuses(cases)) == (6, {"m=8": "failed", "m=16": "skipped", "m=32": "exported"})
+
+
+def test_winners_of_two_gpus_are_never_mixed(export):
+    status, error = export([winner(8), winner(16, gpu="NVIDIA H200")])
+    assert status == 2 and "NVIDIA H100, NVIDIA H200" in error
+    assert statuses(export([], "--gpu", "h200")[1]) == {"m=16": "exported"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--min-speedup", "nan"], "--min-speedup nan"),
+        (["--min-speedup", "-1"], "--min-speedup -1"),
+        (["--gpu", "A100"], "--gpu A100"),
+        (["--out", "/dev/null/winners"], "can't be written"),
+    ],
+)
+def test_bad_input_is_named(export, arguments, words):
+    status, error = export([winner(8)], *arguments)
+    assert status == 2 and words in error
+
+
+def test_a_store_with_no_winner_says_what_to_run(export):
+    status, error = export([winner(8, winner=False)])
+    assert status == 2 and "tmabench tune" in error
