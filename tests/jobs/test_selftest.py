@@ -14,7 +14,7 @@ from tmabench.devices import Trial
 from tmabench.devices.offline import Built
 from tmabench.jobs.selftest import STAGES, Scope, probes, selftest
 from tmabench.jobs.selftest.vetted import VettedDevice
-from tmabench.kernels import Space, Variant, make_case
+from tmabench.kernels import WORKLOADS, Space, Variant, make_case
 
 COPY = make_case("copy", {"shape": "40x136"})
 COPY_BYTES = 1 << 16
@@ -80,6 +80,13 @@ def test_a_failure_hides_nothing_else_and_leaves_its_evidence(double, tmp_path):
         assert json.loads(read("launch.json"))["threads"] == wrong.kernel().threads
         name = re.search(r"bytes of (\w+) differ, from byte \d+: the GPU has \w+, and", failed[0].detail)[1]
         assert read(f"{name}.gpu") == wrong.buffers[name].content != read(f"{name}.emulator")
+
+
+def test_each_workloads_baseline_computes_its_reference(double):
+    cases = [make_case(name, keys) for name, workload in WORKLOADS.items() for keys in workload.examples]
+    smaller = [Variant(case, Space(case).default).small_case() for case in cases]
+    outcomes = {check.name: check.run() for check in STAGES["baselines"](double.device(), small(*smaller))}
+    assert {name: outcome.detail for name, outcome in outcomes.items() if not outcome.passed} == {}
 
 
 def test_a_variant_that_the_emulator_faults_never_reaches_the_gpu(double, monkeypatch):

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from tmabench.jobs.selftest import Finding
 
 _OUT = options.RESULTS / "selftest"
-_STAGE_HELP = "Only this stage: driver, probes, workloads, timer, recovery, export or tune. May be repeated."
+_STAGE_HELP = "Only this stage: driver, probes, workloads, baselines, timer, recovery, export or tune. May be repeated."
 
 
 def selftest(
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the summary and the failures.")] = _OUT,
     stage: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_STAGE_HELP)] = None,
-    time: Annotated[str, typer.Option("--time", metavar="TIME", help="No check starts after this.")] = "7m",
+    time: Annotated[str, typer.Option("--time", metavar="TIME", help="No check starts after this.")] = "5m",
     as_json: options.Json = False,
 ) -> None:
     """Qualify this release on this GPU.

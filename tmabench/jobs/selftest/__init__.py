@@ -19,6 +19,7 @@ STAGES: dict[str, Stage] = {
     "driver": machine.driver,
     "probes": probes.probes,
     "workloads": workloads.workloads,
+    "baselines": workloads.baselines,
     "timer": machine.timer,
     "recovery": machine.recovery,
     "export": exported.exported,

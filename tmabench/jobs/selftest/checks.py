@@ -26,7 +26,7 @@ class Scope:
     export_size: int = 2064  # Of the exported products, in each dimension.
     compiler: str = "inductor"  # The back end of torch.compile.
     effort: Effort = field(default_factory=lambda: Effort(warm_s=0.5, round_s=0.2))
-    time_s: float = 420.0  # No check starts after this, which leaves the last one a minute of the eight.
+    time_s: float = 300.0  # No check starts after this, which leaves the last one three minutes of the eight.
 
 
 @dataclass(frozen=True)

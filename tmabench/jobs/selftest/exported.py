@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tmabench import deploy
 from tmabench.devices import GpuDevice
@@ -90,7 +90,9 @@ def _integers(station: Station, *shape: int) -> "Tensor":
 def _called(station: Station, winners: "Winners", scope: Scope) -> dict[str, tuple["Tensor", "Tensor"]]:
     import torch
 
-    size, results, kept = scope.export_size, {}, []
+    size = scope.export_size
+    results: dict[str, tuple[Tensor, Tensor]] = {}
+    kept: list[object] = []
     for call in ("first call", "second call"):
         x, w, bias = _integers(station, size - 3, size), _integers(station, size, size), _integers(station, size)
         scales = [torch.full((1,), value, device=x.device) for value in (0.5, 2.0 * (1 + len(kept)))]
@@ -137,7 +139,8 @@ def _compiled(station: Station, winners: "Winners", scope: Scope) -> dict[str, t
     import torch
 
     size = scope.export_size
-    options = {"compile_threads": 1} if scope.compiler == "inductor" else None  # Its pool takes long to start.
+    # Inductor's pool of processes takes long to start.
+    options: dict[str, Any] | None = {"compile_threads": 1} if scope.compiler == "inductor" else None
     layer = torch.compile(
         lambda x, w: winners.linear(-x, w), fullgraph=True, dynamic=True, backend=scope.compiler, options=options
     )

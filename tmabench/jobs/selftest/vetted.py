@@ -24,4 +24,4 @@ class VettedDevice(GpuDevice):
     def attempt(self, variant: Variant) -> Trial:
         self.prepare([variant])
         built = self._inspections.pop(variant).result()
-        return super().attempt(variant) if built.build else built.trial
+        return super().attempt(variant) if built.ok else built.trial

@@ -12,12 +12,15 @@ from pathlib import Path
 from tmabench.devices import GpuDevice
 from tmabench.devices.offline import Built
 from tmabench.devices.station import Station
+from tmabench.devices.worker import WorkerFailed
 from tmabench.driver import Module
 from tmabench.jobs.selftest.checks import Check, Outcome, Scope, kernel_evidence
 from tmabench.kernels import OUTPUT, Case, Config, Space, Variant
 from tmabench.toolchain import TritonProgram
 
 _MOST_HANGS = 2  # For a workload. Each costs a deadline and a new worker, and later stages need the time.
+_BASELINE_ERROR = 0.02  # Of the largest output. Vendors may round partial sums, so this looks only for a wrong call.
+_BASELINE_S = 60.0  # cuDNN tries its kernels first.
 _TUNE_S = 20.0
 
 
@@ -28,6 +31,11 @@ def workloads(device: GpuDevice, scope: Scope) -> Iterator[Check]:
     for variant, inspection in zip(variants, inspections, strict=True):
         name = f"{variant.case.name} --set '{variant.config}'"
         yield Check(name, functools.partial(_check_variant, device, inspection, scope.replays, hangs))
+
+
+def baselines(device: GpuDevice, scope: Scope) -> Iterator[Check]:
+    for case in scope.cases:
+        yield Check(f"{case.workload.baseline_name} on {case.name}", functools.partial(_check_baseline, device, case))
 
 
 def tune(device: GpuDevice, scope: Scope) -> Iterator[Check]:
@@ -79,6 +87,33 @@ def _routes_agree(station: Station, built: Built) -> bool:
     return torch.equal(*(tensors[OUTPUT].contiguous().view(torch.uint8) for tensors in (theirs, ours)))
 
 
+def _check_baseline(device: GpuDevice, case: Case) -> Outcome:
+    try:
+        error = device.worker.call(device.effort.deadline_s + _BASELINE_S, _baseline_error, case)
+    except WorkerFailed as failure:
+        return Outcome(False, f"{failure.status}: {failure.reason}")
+    right = error <= _BASELINE_ERROR
+    return Outcome(right, "" if right else f"it is off by {error:.3g} of the largest output")
+
+
+def _baseline_error(station: Station, case: Case) -> float:
+    """As it is timed: from a graph's replay. A baseline that computed something else would make every ratio wrong."""
+    from tmabench.devices.operands import Operands
+
+    workload = case.workload
+    (tensors,) = Operands(case, "integers", station.runtime.device).sets
+    launch = functools.partial(workload.baseline, case.problem, tensors)
+    launch()
+    graph = station.runtime.capture(launch)
+    tensors[OUTPUT].zero_()
+    graph.replay()
+    expected = workload.reference(case.problem, {name: each for name, each in tensors.items() if name != OUTPUT})
+    error = (workload.result(tensors[OUTPUT]).double() - expected.double()).abs().max() / expected.double().abs().max()
+    station.runtime.synchronize()
+    graph.reset()
+    return float(error)
+
+
 def _tune(device: GpuDevice, case: Case, trials: int) -> Outcome:
     from tmabench.jobs import tune as job
     from tmabench.tuning.budget import Budget
@@ -92,7 +127,8 @@ def _tune(device: GpuDevice, case: Case, trials: int) -> Outcome:
         (outcome,) = job.tune(study, device, journal, Strategy(trials), Budget(_TUNE_S), Progress())
     if broken := [record for record in outcome.failures if record.status != "build-failed"]:
         listed = "\n".join(f"{record.status}: {record.knobs}: {record.reason}" for record in broken)
-        return Outcome(False, f"{len(broken)} of {outcome.trials} variants failed:\n{listed}")
+        evidence = kernel_evidence(Variant(case, broken[0].knobs).build().kernel)
+        return Outcome(False, f"{len(broken)} of {outcome.trials} variants failed:\n{listed}", evidence=evidence)
     winner, baseline = outcome.winner, case.workload.baseline_name
     if not winner or not winner.time_ms or not winner.baseline_ms:
         return Outcome(False, outcome.reason or f"{baseline} could not be timed")
