@@ -84,6 +84,7 @@ def test_a_tensor_one_step_past_a_rule_is_refused(bad, good, message):
         (MapFormat(BF16, (64, 128)), 16384),
         (MapFormat(Element.FLOAT32, (4, 7, 3), element_strides=(1, 3, 2)), 16 * 3 * 2),
         (MapFormat(U8, **im2col((-1, -1), (-1, -1), (32, 12)), element_strides=(1, 2, 2, 1)), 384),
+        (MapFormat(BF16, (5, 3, 7, 2), interleave_bytes=16), 16 * 5 * 3 * 2),
     ],
 )
 def test_a_box_counts_the_bytes_that_its_barrier_will_see(format, size_bytes):

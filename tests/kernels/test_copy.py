@@ -36,6 +36,46 @@ def test_the_default_of_each_back_end_passes_every_hazard_check(backend, rank):
     assert (trial.status, trial.reason) == ("ok", "")
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_an_interleaved_tensor_is_copied_exactly_and_nothing_else_is_written(seed):
+    rng = random.Random(seed)
+    interleave, dtype = (16, 32)[seed % 2], DTYPES[seed // 2]
+    row = interleave // dtype.itemsize * rng.randint(1, 300 >> 2 * (seed % 3))
+    shape = (*(rng.randint(1, 5) for _ in range(2 + seed % 3)), row)
+    case = make_case("copy", {"shape": shape, "dtype": dtype, "interleave": interleave})
+    source, out = (random_view(rng, shape, dtype, unit_bytes=interleave) for _ in range(2))
+    variant = Variant(case, random_config(rng, case))
+    run_between_guards(variant, a=source, out=out)
+    assert same_bytes(out, source)
+    assert [plan.format.interleave_bytes for plan in variant.program().plan.arguments[:2]] == [interleave] * 2
+
+
+@pytest.mark.parametrize("interleave", [16, 32])
+def test_an_interleaved_default_passes_every_hazard_check_and_can_be_called(interleave):
+    case = make_case("copy", {"shape": "8x16x56x896", "interleave": interleave})
+    trial = check_in_emulator(Variant(case, Space(case).default))
+    assert (trial.status, trial.reason, list(Space(case).backends)) == ("ok", "", ["ptx"])
+    x = torch.randn(1, 3, 5, 24)
+    assert torch.equal(tmabench.kernel("copy", interleave=interleave)(x), x)
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "message"),
+    [
+        ({"interleave": 16}, (8, 64), "rank 3 to 5: use shape=1x8x64"),
+        ({"interleave": 32}, (2, 2, 12), "multiple of 32: pad to shape=2x2x16"),
+        ({"interleave": 32, "swizzle": 128}, (2, 2, 64), "needs the 32-byte swizzle"),
+        ({"interleave": 16, "swizzle": 64}, (2, 2, 64), "use swizzle=none"),
+        ({"interleave": 16, "box": "1x2x64"}, (2, 2, 64), "one slice of the channels"),
+        ({"interleave": 32, "box": "1x1x12"}, (2, 2, 64), "whole slices"),
+        ({"interleave": 8}, (2, 2, 64), "interleave=8"),
+    ],
+)
+def test_what_an_interleaved_map_cannot_do_is_refused_with_the_rule(options, shape, message):
+    with pytest.raises(ValueError, match=message):
+        tmabench.kernel("copy", **options)(torch.zeros(shape))
+
+
 def test_a_call_gives_a_new_tensor_with_the_same_values():
     x = torch.randn(3, 50, 72).transpose(0, 1)
     y = tmabench.kernel("copy", swizzle=128)(x)

@@ -10,9 +10,9 @@ def random_config(rng, case, **settings):
     return next(Space(case, {name: [value] for name, value in settings.items()}).samples(rng))
 
 
-def random_view(rng, shape, dtype):
+def random_view(rng, shape, dtype, unit_bytes=16):
     """Random bytes, cut from a larger tensor whose outer axes lie in any order, and stepping over some of its rows."""
-    unit, outer = 16 // dtype.itemsize, range(len(shape) - 1)
+    unit, outer = unit_bytes // dtype.itemsize, range(len(shape) - 1)
     steps, order = [rng.randint(1, 2) for _ in outer], rng.sample(outer, len(outer))
     stored = [shape[axis] * steps[axis] + 1 for axis in order]
     generator = torch.Generator().manual_seed(rng.getrandbits(32))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tmabench.emulator.lanes import Array
 from tmabench.emulator.shared_memory import CHUNK, swizzled
-from tmabench.hopper import Element, TensorMap
+from tmabench.hopper import Element, MapFormat, TensorMap
 
 if TYPE_CHECKING:
     from tmabench.emulator.warp import Warp
@@ -50,16 +50,29 @@ def image(offset: int, size_bytes: int, swizzle_bytes: int) -> Array:
     return swizzled(np.arange(offset, offset + size_bytes, CHUNK), swizzle_bytes)
 
 
+def _inner_bytes(format: MapFormat) -> int:
+    """What dimension 0 counts: elements or, if interleaved, one pixel's slice of channels."""
+    return format.interleave_bytes or format.element.size_bytes
+
+
+def _is_plainly_interleaved(format: MapFormat) -> bool:
+    swizzled_16 = format.interleave_bytes == 16 and format.swizzle_bytes
+    return not format.im2col and format.box[-2] == 1 and max(format.element_strides) == 1 and not swizzled_16
+
+
 def check_start(warp: "Warp", map: TensorMap, start: list[int], *, im2col: bool) -> None:
     format = map.format
-    if format.interleave_bytes:
-        raise warp.unsupported("interleaved tensor maps are not emulated")
+    if format.interleave_bytes and not _is_plainly_interleaved(format):
+        raise warp.unsupported(
+            "an interleaved map is emulated only if it is tiled, its box holds one channel slice, its element strides "
+            "are 1 and, at 16 bytes, it has no swizzle"
+        )
     if format.row_bytes < format.swizzle_bytes:
         raise warp.unsupported("a box row narrower than its swizzle is not emulated")
     if len(start) != format.rank or im2col != bool(format.im2col):
         kind = "an im2col" if format.im2col else "a tiled"
         raise warp.fault("out-of-bounds", f"doesn't match its tensor map, {kind} one of rank {format.rank}")
-    if start[0] * format.element.size_bytes % CHUNK:
+    if start[0] * _inner_bytes(format) % CHUNK:
         raise warp.fault(
             "misaligned",
             f"starts at inner coordinate {start[0]}, {start[0] * format.element.size_bytes} bytes into a row, "
@@ -70,7 +83,7 @@ def check_start(warp: "Warp", map: TensorMap, start: list[int], *, im2col: bool)
 def check_store(warp: "Warp", map: TensorMap, start: list[int], box: Box) -> None:
     if min(start) < 0:
         raise warp.fault("out-of-bounds", f"stores at {tuple(start)}, and a store's coordinates can't be negative")
-    row_bytes = map.dims[0] * map.format.element.size_bytes
+    row_bytes = map.dims[0] * _inner_bytes(map.format)
     if box.tensor is not None and row_bytes % CHUNK and start[0] + map.format.box[0] > map.dims[0]:
         raise warp.fault(
             "out-of-bounds",
@@ -86,7 +99,7 @@ def _clip(start: int, count: int, step: int, size: int) -> tuple[int, int]:
 
 
 def tiled(warp: "Warp", map: TensorMap, start: list[int]) -> Box:
-    format, element = map.format, map.format.element.size_bytes
+    format, element = map.format, _inner_bytes(map.format)
     # Outermost first from here on, and the inner axis counts bytes.
     starts = (*start[:0:-1], start[0] * element)
     steps = (*format.element_strides[:0:-1], 1)

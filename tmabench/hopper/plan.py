@@ -22,6 +22,8 @@ class MapPlan:
     def over(tensor: str, axes: tuple[int, ...], format: MapFormat) -> "MapPlan":
         """A map whose dimensions are the tensor's `axes`, the contiguous one first."""
         dims = tuple(sizes.size(tensor, axis) for axis in axes)
+        if format.interleave_bytes:
+            dims = (dims[0] // (format.interleave_bytes // format.element.size_bytes), *dims[1:])
         return MapPlan(format, tensor, dims, tuple(sizes.stride_bytes(tensor, axis) for axis in axes[1:]))
 
 

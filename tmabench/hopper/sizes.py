@@ -106,5 +106,5 @@ def evaluate(value: Size, tensors: Mapping[str, TensorLike], capacity: Capacity)
             tensor = tensors[value.tensor]
             stride = tensor.stride()[value.axis] * tensor.element_size()
             # Torch gives an axis of one element any stride. TMA never steps along it, but the driver checks it.
-            return limits.round_up(stride, 32) if tensor.shape[value.axis] == 1 and stride % 16 else stride
+            return limits.round_up(stride, 32) if tensor.shape[value.axis] == 1 else stride
     return _OPERATORS[value.kind](*(evaluate(operand, tensors, capacity) for operand in value.operands))

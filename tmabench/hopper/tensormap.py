@@ -1,6 +1,7 @@
 """Tensor maps: the arguments of `cuTensorMapEncodeTiled` and `cuTensorMapEncodeIm2col`, checked when made.
 
-As in the driver, dimension 0 is the contiguous one.
+As in the driver, dimension 0 is the contiguous one. An interleaved tensor is N, C/8, (D, H,) W, 8 for 16-bit values at
+16 bytes. Its map has no dimension for the 8: dimension 0 is W, and a box always holds just one slice of C.
 """
 
 import math
@@ -74,15 +75,23 @@ class MapFormat:
         return len(self.im2col.lower) + 2 if self.im2col else len(self.box)
 
     @property
+    def inner_bytes(self) -> int:
+        """What one step along dimension 0 spans."""
+        return self.interleave_bytes or self.element.size_bytes
+
+    @property
     def row_bytes(self) -> int:
-        return self.box[0] * self.element.size_bytes
+        return self.box[0] * self.inner_bytes
 
     @property
     def box_bytes(self) -> int:
         """What one copy moves, and so what its barrier must expect. Filled elements count."""
         if self.im2col:
-            return self.row_bytes * self.box[1]
-        return self.row_bytes * math.prod(map(ceil_div, self.box[1:], self.element_strides[1:]))
+            return (self.interleave_bytes or self.row_bytes) * self.box[1]
+        counts = list(map(ceil_div, self.box, self.element_strides))
+        if self.interleave_bytes:
+            return self.interleave_bytes * math.prod(counts) // counts[-2]
+        return self.row_bytes * math.prod(counts[1:])
 
     def _check_modes(self) -> None:
         for name, value, allowed in (
@@ -178,8 +187,7 @@ class TensorMap:
                 )
 
     def check_writable(self) -> None:
-        size = self.format.element.size_bytes
-        row_bytes, unit = self.dims[0] * size, TMA_UNIT_BYTES // size
+        row_bytes, unit = self.dims[0] * self.format.inner_bytes, ceil_div(TMA_UNIT_BYTES, self.format.inner_bytes)
         require(
             row_bytes % TMA_UNIT_BYTES == 0,
             f"a row of {self.dims[0]} values is {row_bytes} bytes, and TMA clips a store in units of 16, so it would "

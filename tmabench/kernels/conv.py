@@ -93,7 +93,7 @@ class Conv(Workload[ConvProblem]):
     backends = (
         Backend("ptx", MatmulConfig, lambda problem, config: Geometry(config, problem.dtype).check(), _ptx_kernel),
     )
-    modelled = costs.MODELLED
+    modelled = costs.MODELLED - {"raster"}
     examples = (
         {"input": "33x57x55x136", "filter": "264x3x2", "stride": "2x1", "pad": "1x0"},
         {"input": "9x4099x328", "filter": "520x3", "dtype": "fp16", "pad": 5, "dilation": 3},

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tmabench.hopper import Chip, Kernel, ScalarPlan, Work, sizes
-from tmabench.hopper.limits import BOX_EXTENT, SHARED_BYTES_PER_BLOCK, WARP, require
+from tmabench.hopper.limits import BOX_EXTENT, SHARED_BYTES_PER_BLOCK, TMA_UNIT_BYTES, WARP, require
 from tmabench.kernels.config import Config, Value, describe, knob
 from tmabench.kernels.dtypes import DType
 from tmabench.kernels.keys import InputError, Keys
-from tmabench.kernels.pipeline import boxes
+from tmabench.kernels.pipeline import boxes, knobs
 from tmabench.kernels.pipeline.boxes import BoxConfig, StoringConfig, TileWalk, Tiling
 from tmabench.kernels.pipeline.ring import Reader, Ring
 from tmabench.kernels.workload import OUTPUT, Backend, Demand, TensorSpec, Workload
@@ -28,9 +28,20 @@ class CopyProblem:
     shape: tuple[int, ...]
     dtype: DType = DType.BF16
     fill: str = "zero"  # What a load reads past the tensor's edge. The store drops it again.
+    interleave: Value = "none"  # Or the bytes of a pixel's slice of channels, with the shape as N, slices, ..., W.
+
+    @property
+    def unit_bytes(self) -> int:
+        """Rows are multiples of this."""
+        return knobs.or_zero(self.interleave) or TMA_UNIT_BYTES
+
+    @property
+    def largest_tile(self) -> tuple[int, ...]:
+        """An interleaved box holds one slice of the channels."""
+        return self.shape if self.interleave == "none" else (self.shape[0], 1, *self.shape[2:])
 
     def tiling(self, config: BoxConfig) -> Tiling:
-        return Tiling(config, len(self.shape), self.dtype, nan_fill=self.fill == "nan")
+        return Tiling(config, len(self.shape), self.dtype, self.fill == "nan", knobs.or_zero(self.interleave))
 
 
 def _ptx_rules(problem: CopyProblem, config: StoringConfig) -> None:
@@ -118,25 +129,36 @@ class Copy(Workload[CopyProblem]):
         {"shape": "8191x8200"},
         {"shape": "50000004", "dtype": "fp32", "fill": "nan"},
         {"shape": "3x33x65x129x80", "dtype": "int8"},
+        {"shape": "33x17x57x880", "dtype": "fp16", "interleave": 32},
     )
 
     def problem(self, keys: Keys) -> CopyProblem:
-        problem = CopyProblem(keys.sizes("shape"), keys.dtype(_DTYPES), keys.word("fill", ("zero", "nan")))
+        fill, interleave = keys.word("fill", ("zero", "nan")), keys.word("interleave", ("none", "16", "32"))
+        slices = int(interleave) if interleave.isdecimal() else interleave
+        problem = CopyProblem(keys.sizes("shape"), keys.dtype(_DTYPES), fill, slices)
         if problem.fill == "nan" and not problem.dtype.element.is_float:
             raise InputError(f"fill=nan: TMA fills with NaN only for bf16, fp16 and fp32, not dtype={problem.dtype}")
         return problem
 
     def check_addressable(self, problem: CopyProblem) -> None:
-        boxes.require_whole_units(problem.shape, problem.dtype)
+        require(
+            problem.interleave == "none" or len(problem.shape) >= 3,
+            f"interleave={problem.interleave}: an interleaved tensor map has rank 3 to 5: "
+            f"use shape={'x'.join(map(str, (1, 1, *problem.shape)[-3:]))}",
+        )
+        boxes.require_whole_units(problem.shape, problem.dtype, problem.unit_bytes)
 
     def knobs(self, problem: CopyProblem, backend: Backend[CopyProblem, Any]) -> dict[str, tuple[Value, ...]]:
-        offered = boxes.offered_boxes(problem.shape, problem.dtype)
+        offered = boxes.offered_boxes(problem.largest_tile, problem.dtype)
+        if backend.name == "triton" and problem.interleave != "none":
+            return {"stages": ()}  # Triton's maps are never interleaved: with no value left, the back end drops out.
         if backend.name == "triton":
             offered = (128, 256) if len(problem.shape) == 1 else tuple(filter(_is_triton_tile, offered))
         return super().knobs(problem, backend) | {"box": offered}
 
     def defaults(self, problem: CopyProblem, backend: Backend[CopyProblem, Any]) -> dict[str, Value]:
-        return super().defaults(problem, backend) | {"box": boxes.box_of(problem.shape, problem.dtype, 512, 16384)}
+        defaults = super().defaults(problem, backend) | {"swizzle": 32 if problem.interleave == 32 else "none"}
+        return defaults | {"box": boxes.box_of(problem.largest_tile, problem.dtype, 512, 16384)}
 
     def tensors(self, problem: CopyProblem) -> tuple[TensorSpec, ...]:
         return tuple(TensorSpec(name, problem.dtype, problem.shape) for name in ("a", OUTPUT))
@@ -148,7 +170,7 @@ class Copy(Workload[CopyProblem]):
         tensors[OUTPUT].copy_(tensors["a"])
 
     def small(self, problem: CopyProblem, config: Config) -> CopyProblem:
-        return replace(problem, shape=boxes.small_shape(config, problem.dtype))
+        return replace(problem, shape=boxes.small_shape(config, problem.dtype, problem.unit_bytes))
 
     def work(self, problem: CopyProblem) -> Work:
         return Work(2 * math.prod(problem.shape) * problem.dtype.size_bytes)
@@ -158,7 +180,7 @@ class Copy(Workload[CopyProblem]):
         return problem.tiling(typed).demand(problem.shape, chip, passes=2)
 
     def suggestions(self, problem: CopyProblem) -> Iterator[Mapping[str, Value]]:
-        one_box = min(512, BOX_EXTENT * problem.dtype.size_bytes)
+        one_box = BOX_EXTENT * (knobs.or_zero(problem.interleave) or min(2, problem.dtype.size_bytes))
         for row_bytes, tile_bytes, stages, blocks, run in (
             (one_box, 16384, 4, 1, "persistent"),
             (one_box, 16384, 2, 4, 1),
@@ -167,13 +189,14 @@ class Copy(Workload[CopyProblem]):
             (2048, 8192, 6, 1, "persistent"),
             (one_box, 32768, 3, 1, "persistent"),
         ):
-            box = boxes.box_of(problem.shape, problem.dtype, row_bytes, tile_bytes, snug=True)
+            box = boxes.box_of(problem.largest_tile, problem.dtype, row_bytes, tile_bytes, snug=True)
             yield {"box": box, "stages": stages, "blocks_per_sm": blocks, "tiles_per_block": run}
         yield {}
         yield {"backend": "triton"}
 
-    def call(self, a: "Tensor", fill: str = "zero") -> tuple[CopyProblem, dict[str, "Tensor"]]:
-        problem = self.problem(Keys(self.name, {"shape": tuple(a.shape), "dtype": a.dtype, "fill": fill}, self.keys))
+    def call(self, a: "Tensor", **options: Any) -> tuple[CopyProblem, dict[str, "Tensor"]]:
+        require(options.keys() <= {"fill", "interleave"}, f"copy takes fill and interleave, not {', '.join(options)}")
+        problem = self.problem(Keys(self.name, {"shape": tuple(a.shape), "dtype": a.dtype} | options, self.keys))
         require(a.stride(-1) == 1, f"the tensor has strides {a.stride()}, and TMA needs the last axis contiguous")
         self.check_addressable(problem)
         return problem, {"a": a, OUTPUT: a.new_empty(a.shape)}

@@ -91,8 +91,8 @@ class Tma(Code):
             all(isinstance(each, Int) or (isinstance(each, int) and -(2**31) <= each < 2**31) for each in coordinates),
             "TMA coordinates are signed 32-bit integers",
         )
-        if isinstance(inner := coordinates[0], int) and not map.format.interleave_bytes:
-            inner_bytes = inner * map.format.element.size_bytes
+        if isinstance(inner := coordinates[0], int):
+            inner_bytes = inner * map.format.inner_bytes
             require(
                 inner_bytes % TMA_UNIT_BYTES == 0,
                 f"an inner coordinate of {inner} is {inner_bytes} bytes, and TMA needs a multiple of 16",

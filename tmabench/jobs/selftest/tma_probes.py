@@ -81,6 +81,14 @@ def _swizzled(swizzle_bytes: int) -> _Copy:
     return _Copy(DType.UINT8, (256, 24), format, (48, 11))
 
 
+def _interleaved(rank: int, interleave_bytes: int) -> _Copy:
+    """Rows of 40 slices. The box starts in the second slice of the channels."""
+    dtype, spatial = DType.FP16, slice(rank - 2)
+    box, swizzle = (*(16, 3, 2)[spatial], 1, 2), 32 if interleave_bytes == 32 else 0
+    format = MapFormat(dtype.element, box, swizzle, interleave_bytes=interleave_bytes)
+    return _Copy(dtype, (*(20 * interleave_bytes, 5, 3)[spatial], 3, 4), format, (*(27, 3, 1)[spatial], 1, 2))
+
+
 def tma_load_probe(swizzle_bytes: int) -> Probe:
     return _probe("load", f"swizzle {swizzle_bytes or 'none'}", _swizzled(swizzle_bytes))
 
@@ -114,3 +122,5 @@ def _map_fields() -> Iterator[Probe]:
     for action in ("load", "store"):
         strided = replace(_tiled(3).with_format(box=(32, 7, 4), element_strides=(1, 3, 2)), start=(64, 2, 1))
         yield _probe(action, "element strides", strided)
+        for rank, interleave in ((3, 16), (4, 32), (5, 16), (5, 32)):
+            yield _probe(action, f"interleave {interleave}, rank {rank}", _interleaved(rank, interleave))

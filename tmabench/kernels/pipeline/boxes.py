@@ -73,7 +73,7 @@ def box_of(shape: tuple[int, ...], dtype: DType, row_bytes: int, tile_bytes: int
         return min(most, max(unit, 1 << (size - 1).bit_length()))
 
     size = dtype.size_bytes
-    widest = (row_bytes if len(shape) > 1 else tile_bytes) // size
+    widest = (min(row_bytes, tile_bytes) if len(shape) > 1 else tile_bytes) // size
     # Rows that start on a 128-byte line stay on one.
     unit = max(limits.TMA_UNIT_BYTES, math.gcd(shape[-1] * size, 128)) // size if snug else 32 // size
     extents = [extent(shape[-1], widest, unit if min(widest, shape[-1]) <= limits.BOX_EXTENT else limits.BOX_EXTENT)]
@@ -83,19 +83,19 @@ def box_of(shape: tuple[int, ...], dtype: DType, row_bytes: int, tile_bytes: int
 
 
 def offered_boxes(shape: tuple[int, ...], dtype: DType) -> tuple[Value, ...]:
-    widths, tiles = [32 << i for i in range(7)], [2048 << i for i in range(6)]
+    widths, tiles = [32 << i for i in range(9)], [2048 << i for i in range(6)]
     plain = [box_of(shape, dtype, width, size) for width in widths for size in tiles]
     snug = [box_of(shape, dtype, width, size, snug=True) for width in (256, 512, 1024, 2048) for size in tiles[1:5]]
     return tuple(sorted({*plain, *snug}, key=lambda box: extents_of(box)[::-1]))
 
 
-def require_whole_units(shape: tuple[int, ...], dtype: DType) -> None:
+def require_whole_units(shape: tuple[int, ...], dtype: DType, unit_bytes: int = limits.TMA_UNIT_BYTES) -> None:
     padded = list(shape)
-    padded[-1] = round_up(shape[-1], limits.TMA_UNIT_BYTES // dtype.size_bytes)
+    padded[-1] = round_up(shape[-1], unit_bytes // dtype.size_bytes)
     require(
         tuple(padded) == shape,
         f"shape={'x'.join(map(str, shape))}: a row of {shape[-1]} {dtype} values is {shape[-1] * dtype.size_bytes} "
-        f"bytes, and TMA needs a multiple of 16: pad to shape={'x'.join(map(str, padded))}",
+        f"bytes, and TMA needs a multiple of {unit_bytes}: pad to shape={'x'.join(map(str, padded))}",
     )
 
 
@@ -107,6 +107,7 @@ class Tiling:
     rank: int
     dtype: DType
     nan_fill: bool = False
+    interleave_bytes: int = 0
 
     @cached_property
     def tile(self) -> tuple[int, ...]:
@@ -114,15 +115,20 @@ class Tiling:
         return extents_of(self.config.box)[::-1]
 
     @cached_property
+    def span(self) -> tuple[int, ...]:
+        """The tile in the map's coordinates, of which the first counts slices if it is interleaved."""
+        return self.tile[0] // (self.interleave_bytes // self.dtype.size_bytes or 1), *self.tile[1:]
+
+    @cached_property
     def format(self) -> MapFormat:
-        swizzle = knobs.or_zero(self.config.swizzle)
-        width = swizzle // self.dtype.size_bytes or min(self.tile[0], limits.BOX_EXTENT)
-        promotion = knobs.or_zero(self.config.l2_promotion)
-        return MapFormat(self.dtype.element, (width, *self.tile[1:]), swizzle, promotion, nan_fill=self.nan_fill)
+        swizzle, promotion = knobs.or_zero(self.config.swizzle), knobs.or_zero(self.config.l2_promotion)
+        narrowed = swizzle and not self.interleave_bytes
+        box = (swizzle // self.dtype.size_bytes if narrowed else min(self.span[0], limits.BOX_EXTENT), *self.span[1:])
+        return MapFormat(self.dtype.element, box, swizzle, promotion, self.interleave_bytes, self.nan_fill)
 
     @property
     def panels(self) -> int:
-        return self.tile[0] // self.format.box[0]
+        return self.span[0] // self.format.box[0]
 
     @property
     def tile_bytes(self) -> int:
@@ -159,8 +165,10 @@ class Tiling:
         config = self.config
         require(len(self.tile) == self.rank, f"box={config.box} needs an extent for each of the {self.rank} axes")
         require(min(self.tile) > 0, f"box={config.box} holds nothing: each extent must be at least 1")
+        if self.interleave_bytes:
+            self._check_interleaved()
         require(
-            self.tile[0] % self.format.box[0] == 0,
+            self.span[0] % self.format.box[0] == 0,
             "a tile is a whole number of boxes, each one swizzle wide (with none, up to 256 values): "
             "use a wider box or a narrower swizzle",
         )
@@ -172,6 +180,17 @@ class Tiling:
             config.blocks_per_sm * round_up(block + limits.SHARED_BYTES_RESERVED, 128) <= limits.SHARED_BYTES_PER_SM,
             f"the resident blocks' rings need more than an SM's {limits.SHARED_BYTES_PER_SM} bytes of shared memory: "
             "use fewer stages or blocks_per_sm, or a smaller box",
+        )
+
+    def _check_interleaved(self) -> None:
+        require(
+            self.tile[0] * self.dtype.size_bytes % self.interleave_bytes == 0,
+            f"an interleaved row is whole slices of {self.interleave_bytes} bytes: use a wider box",
+        )
+        require(self.tile[-2] == 1, "an interleaved box holds one slice of the channels: make its second extent 1")
+        require(
+            self.interleave_bytes == 32 or self.config.swizzle == "none",
+            "how a swizzle lays out 16-byte slices is undocumented, so it can't be checked: use swizzle=none",
         )
 
     def check_covers(self, shape: tuple[int, ...]) -> None:
@@ -205,12 +224,12 @@ class Tiling:
         )
 
 
-def small_shape(config: Mapping[str, Value], dtype: DType) -> tuple[int, ...]:
+def small_shape(config: Mapping[str, Value], dtype: DType, unit_bytes: int = limits.TMA_UNIT_BYTES) -> tuple[int, ...]:
     """Ragged on every axis that can be, with enough tiles that each block of four SMs wraps its ring twice."""
     extents = extents_of(config["box"])
     tiles = 4 * int(config.get("blocks_per_sm", 1)) * 2 * int(config["stages"]) + 1
     counts = [ceil_div(tiles, 2 ** (len(extents) - 1)), *[2] * (len(extents) - 1)]
-    short = [*(extent // 2 for extent in extents[:-1]), limits.TMA_UNIT_BYTES // dtype.size_bytes]
+    short = [*(extent // 2 for extent in extents[:-1]), unit_bytes // dtype.size_bytes]
     return tuple(count * extent - less for count, extent, less in zip(counts, extents, short, strict=True))
 
 
@@ -247,7 +266,7 @@ class TileWalk:
         for count in self._counts:
             index, place = divmod(index, count)
             places.append(place)
-        return tuple(place * extent for place, extent in zip([*places, index], self._tiling.tile, strict=True))
+        return tuple(place * extent for place, extent in zip([*places, index], self._tiling.span, strict=True))
 
     def panels(self, index: Int) -> Iterator[tuple[int, tuple[IntLike, ...]]]:
         return self._tiling.panels_at(self.corner(index))
