@@ -88,6 +88,7 @@ def _is_triton_tile(box: Value) -> bool:
 
 def _triton_rules(problem: CopyProblem, config: TritonConfig) -> None:
     extents = boxes.extents_of(config.box)
+    require(problem.interleave == "none", "Triton's tensor maps are never interleaved: use backend=ptx")
     require(len(extents) == len(problem.shape), f"box={config.box} needs an extent for each axis")
     require(_is_triton_tile(config.box), "Triton's tiles are powers of two")
     require(extents[-1] * problem.dtype.size_bytes >= 16, "a box row is at least 16 bytes")
@@ -151,7 +152,7 @@ class Copy(Workload[CopyProblem]):
     def knobs(self, problem: CopyProblem, backend: Backend[CopyProblem, Any]) -> dict[str, tuple[Value, ...]]:
         offered = boxes.offered_boxes(problem.largest_tile, problem.dtype)
         if backend.name == "triton" and problem.interleave != "none":
-            return {"stages": ()}  # Triton's maps are never interleaved: with no value left, the back end drops out.
+            return {"stages": ()}  # With no value left, the back end drops out of the space.
         if backend.name == "triton":
             offered = (128, 256) if len(problem.shape) == 1 else tuple(filter(_is_triton_tile, offered))
         return super().knobs(problem, backend) | {"box": offered}
