@@ -70,6 +70,8 @@ def _print_list(shapes: ShapeList) -> None:
     used = [title if title.lower() == key else f"{title} ({key})" for title, key in shapes.used.items()]
     print_text()
     print_text(f"{shapes.path}: {counted(shapes.rows, 'row')}, {counted(len(shapes.cases), 'distinct case')}")
+    if shapes.unaddressable_rows:
+        print_text(f"TMA can't address {counted(shapes.unaddressable_rows, 'row')}", indent=2)
     print_text(f"used: {listed(used)}", indent=2, hang=2)
     if "a_t" in shapes.used.values():
         print_text("a_t and b_t mark a column-major list, so m and n, and A and B, are swapped", indent=2, hang=2)
@@ -79,7 +81,7 @@ def _print_list(shapes: ShapeList) -> None:
 
 def _list_document(shapes: ShapeList) -> dict[str, object]:
     columns = {"used": shapes.used, "defaulted": shapes.filled, "ignored": shapes.ignored}
-    return {"path": str(shapes.path), "rows": shapes.rows, **columns}
+    return {"path": str(shapes.path), "rows": shapes.rows, "unaddressable_rows": shapes.unaddressable_rows, **columns}
 
 
 def _gib(size_bytes: int) -> str:

@@ -49,8 +49,8 @@ def tune(
     if dry_run:
         raise typer.Exit(print_plan(study, strategy.trials, time_s, as_json))
     with (
-        Journal(results, study) as journal,
         opened_fleet(device, gpus, cluster) as fleet,
+        Journal(results, study) as journal,
         Watch(len(study.addressable), device) as watch,
     ):
         say(f"Trials are stored in {results}. If this run is stopped, the same command carries on.")

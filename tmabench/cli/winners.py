@@ -67,9 +67,10 @@ def spent_text(spent: Sequence[Spent], wall_s: float) -> str:
 
 
 def print_tuning(tuning: Tuning) -> None:
-    for identity, outcomes in tuning.outcomes.items():
+    for number, (identity, outcomes) in enumerate(tuning.outcomes.items()):
+        if len(tuning.outcomes) > 1:
+            print("\n" * bool(number) + f"== {identity.gpu or 'No GPU'} ==\n")
         print_winners(identity, outcomes)
-        print_text()
     print_text(spent_text(tuning.spent, tuning.wall_s))
 
 

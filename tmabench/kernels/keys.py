@@ -15,9 +15,9 @@ class InputError(ValueError):
 
 def nearest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word."""
-    known = list(known)
-    close = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
-    return (f"did you mean {close[0]}? Choose" if close else "choose") + f" from {', '.join(known)}"
+    spelled = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(word.lower(), spelled, n=1, cutoff=0.62)
+    return (f"did you mean {spelled[close[0]]}? Choose" if close else "choose") + f" from {', '.join(spelled.values())}"
 
 
 class Keys:

@@ -1,6 +1,7 @@
 """Reads a shape list: a CSV file with a problem in each row, as other tuners and model dumps write them."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
@@ -41,6 +42,7 @@ class ShapeList:
     path: Path
     cases: tuple[Case, ...]  # Distinct, in the file's order.
     rows: int
+    unaddressable_rows: int
     used: dict[str, str]  # Each column that was read, and as what.
     filled: dict[str, Value]  # Keys that the file lacks: given beside it, or at their defaults.
     ignored: tuple[str, ...]
@@ -49,8 +51,8 @@ class ShapeList:
 
 def read_shapes(path: Path, workload: Workload[Any], given: Mapping[str, Value]) -> ShapeList:
     """`given` fills in what the file lacks. Raises `InputError`, which names the line."""
-    Keys(workload.name, given, workload.keys)  # Refuses an unknown key.
     spelled = {key.lower(): key for key in workload.keys}
+    Keys(workload.name, given, spelled)  # Refuses an unknown key.
     given = {spelled[key.strip().lower()]: value for key, value in given.items()}
     # A user's workload says itself which of its keys a row lacks.
     required = [f.name for f in fields(workload.problem_class) if f.default is MISSING] if workload.built_in else []
@@ -68,14 +70,14 @@ def read_shapes(path: Path, workload: Workload[Any], given: Mapping[str, Value])
             f"add one, or give every row the same value, as in {missing[0]}=4096"
         )
     others = [column for column in sheet.titles if column not in columns]
-    cases: dict[Case, None] = {}
+    cases: Counter[Case] = Counter()
     for line, cells in sheet.rows:
         try:
             case = _read_row(workload, {key: cells[column] for column, key in columns.items()}, given)
             checked = [other for other in others if _check_lacked(sheet.titles[other], cells[other], case)]
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
-        cases[case] = None
+        cases[case] += 1
         if len(cases) > MOST_CASES:
             raise InputError(f"{path} has more than the limit of {MOST_CASES:,} distinct cases: split it")
     read = {*columns.values(), *(("a", "b") if "a_t" in columns.values() else ())}
@@ -83,6 +85,7 @@ def read_shapes(path: Path, workload: Workload[Any], given: Mapping[str, Value])
         path,
         tuple(cases),
         len(sheet.rows),
+        sum(rows for case, rows in cases.items() if case.unaddressable),
         {sheet.titles[column]: key for column, key in (columns | dict.fromkeys(checked, "checked")).items()},
         {key: value for key, value in case.values.items() if key not in read},
         tuple(sheet.titles[other] for other in others if other not in checked),
@@ -111,16 +114,16 @@ def _read_row(workload: Workload[Any], cells: Mapping[str, str], given: Mapping[
     values |= {key: _plain_number(cell) for key, cell in cells.items() if cell}
     if "a_t" in cells:
         # Column-major C = A·B is row-major Cᵀ = Bᵀ·Aᵀ, on the same memory.
-        a_t, b_t = (_flag(key, values.pop(key, "")) for key in ("a_t", "b_t"))
+        a_t, b_t = (_flag(key, values.pop(key, "").lower()) for key in ("a_t", "b_t"))
         values = {{"m": "n", "n": "m"}.get(key, key): value for key, value in values.items()}
         values |= {"a": "km" if b_t else "mk", "b": "nk" if a_t else "kn"}
-    if bias := values.get("bias"):
+    if workload.built_in and (bias := values.get("bias", "").lower()):
         if bias.isdecimal() and bias not in ("0", "1", values.get("n")):
             raise InputError(f"bias={bias}: a bias has a value for each of the n={values.get('n')} output columns")
         values["bias"] = spell(bias == values.get("n") or _flag("bias", bias))
     if empty := [key for key, cell in cells.items() if not cell and key not in given and key in ("dtype", "batch")]:
         raise InputError(f"its {empty[0]} is empty: fill it in, or give one for such rows, as {empty[0]}=...")
-    return Case(workload, workload.problem(Keys(workload.name, values, workload.keys)))
+    return Case(workload, workload.read_problem(values))
 
 
 def _plain_number(cell: str) -> str:
@@ -128,7 +131,7 @@ def _plain_number(cell: str) -> str:
     if re.fullmatch(r"[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+(\.0+)?", cell):
         cell = re.sub(r"[,' \xa0\u202f]", "", cell)
     whole = re.fullmatch(r"(\d+)[.,](0|00|0000+)", cell) or re.fullmatch(r"(\d{4,})[.,]000", cell)
-    return whole[1] if whole else cell.lower()
+    return whole[1] if whole else cell
 
 
 def _flag(key: str, text: str) -> bool:
@@ -139,7 +142,7 @@ def _flag(key: str, text: str) -> bool:
 
 def _check_lacked(title: str, cell: str, case: Case) -> bool:
     """Whether this column bears on the problem. Raises `InputError` if its value asks for what we lack."""
-    key, text = column_key(title), _plain_number(cell)
+    key, text = column_key(title), _plain_number(cell).lower()
     types = {_SUM_TYPE: DType.FP32, _OUTPUT_TYPE: case.tensors[-1].dtype, _INPUT_TYPE: case.tensors[0].dtype}
     for pattern, dtype in types.items():
         if re.fullmatch(pattern, key):

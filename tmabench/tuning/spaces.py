@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from tmabench.devices import Identity
-from tmabench.kernels import InputError, Space, Value
+from tmabench.kernels import Config, InputError, Space, Value
 from tmabench.tuning.study import Entry, Study
 from tmabench.tuning.target import read_case, read_settings
 
@@ -15,8 +15,11 @@ def check_study(study: Study) -> None:
         case = study.entries[0].case
         others = f" (nor any other of the {len(study.entries)} cases)" if study.entries[1:] else ""
         raise InputError(f"TMA can't address {case.name}{others}: {case.unaddressable}")
+    valid = Config({})
     for entry in addressable:
-        _ = Space(entry.case, entry.settings).default
+        # Finding a default is slow, and one case's usually suits the next.
+        if valid not in (space := Space(entry.case, entry.settings)):
+            valid = space.default
 
 
 def read_space(words: Sequence[str], sets: Iterable[str]) -> Space:

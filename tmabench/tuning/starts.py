@@ -13,7 +13,7 @@ from tmabench.tuning.journal import Journal
 Estimate = Callable[[Config], float]
 
 _NEAREST_WINNERS = 3
-_EARLIER_TRIALS = 3
+EARLIER_TRIALS = 3
 _MOST_OWN = 20
 _RESTARTS = 12
 _NEAR_BEST = 1.3  # The model is rough, so a local optimum this far behind its best may still win.
@@ -38,7 +38,7 @@ def starting_points(
         *own[:2],
         *winners,
         *_fitted(space, grafted, 2),
-        *_fitted(space, earlier, _EARLIER_TRIALS),
+        *_fitted(space, earlier, EARLIER_TRIALS),
         *own[2:4],
         *_other_backends(space, backend),
         *own[4:],

@@ -11,7 +11,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tmabench.kernels import Case, InputError, Value, make_case, nearest, workload_named
+from tmabench.kernels import Case, InputError, Value, Workload, nearest, workload_named
+from tmabench.kernels.config import knobs_of
 from tmabench.results.sheet import read_text
 from tmabench.tuning.shapes import MOST_BYTES, MOST_CASES, ShapeList, read_shapes
 
@@ -103,11 +104,29 @@ def make_study(
     workload: str, keys: Mapping[str, Value], shapes: Path | None, settings: Settings, folder: Path | None = None
 ) -> Study:
     """Of one case or, with `shapes`, of that list's cases. A user's workload is looked for from `folder`."""
+    named = workload_named(workload, folder)
+    _refuse_misplaced(named, keys, in_file=folder is not None)
     if shapes is None:
-        case = make_case(workload, keys, folder)
+        case = Case(named, named.read_problem(keys))
         return Study(case.name, (Entry(case, settings),))
-    found = read_shapes(shapes, workload_named(workload, folder), keys)
+    found = read_shapes(shapes, named, keys)
     return Study(shapes.stem, tuple(Entry(case, settings) for case in found.cases), shape_lists=(found,))
+
+
+def _refuse_misplaced(workload: Workload[Any], keys: Mapping[str, Value], in_file: bool) -> None:
+    """A knob or an option that was given as a key of the problem."""
+    knobs = (
+        {name for backend in workload.backends for name in knobs_of(backend.config_class)} if workload.built_in else ()
+    )
+    for key, value in keys.items():
+        if (word := key.lower()) in map(str.lower, workload.keys):
+            continue
+        if word in knobs or word == "backend":
+            fix = f"put it in knobs = {{ {key} = ... }}" if in_file else f"write --set {key}={value}"
+            raise InputError(f"{key}={value}: {key} is a knob, not part of the problem: {fix}")
+        if word in ("trials", "time"):
+            fix = "put it above the first [[case]]" if in_file else f"write --{word} {value}"
+            raise InputError(f"{key}={value}: {key} is for the whole run, not part of the problem: {fix}")
 
 
 def _read_case(table: _CaseTable, folder: Path, room: int) -> Iterator[Study]:
@@ -123,6 +142,8 @@ def _read_case(table: _CaseTable, folder: Path, room: int) -> Iterator[Study]:
 
 
 def _listed(key: str, value: Any) -> tuple[Value, ...]:
+    if isinstance(value, dict):
+        raise InputError(f"{key} is a table: a case has only one, as in knobs = {{ stages = [3, 4] }}")
     values: list[Any] = value if isinstance(value, list) else [value]
     if not values or not all(isinstance(item, int | float | str) for item in values):
         raise InputError(f"{key}={value}: give a number, a word in quotes, or a list of one or more of them")

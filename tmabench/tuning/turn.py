@@ -73,7 +73,7 @@ class Turn:
     def _search(self) -> Search:
         space, strategy, identity = self.space, self._strategy, self._tester.device.identity
         stage = f"resuming after {self._asked} trials" if self._asked else "searching"
-        self._tester.progress.begin(space.case, stage, self.unasked)
+        self._tester.progress.begin(space.case, stage, min(self.unasked, space.size - self._asked))
 
         @functools.cache
         def estimate(config: Config) -> float:

@@ -1,0 +1,57 @@
+import pytest
+
+from tmabench.kernels import InputError
+from tmabench.tuning.study import read_duration
+from tmabench.tuning.target import read_target
+
+STUDY = """
+trials = 7
+time = "1m30s"
+[[case]]
+workload = "GEMM"
+M = [1, 16, 1]
+n = [8, 16]
+k = 8
+knobs = { Stages = [3, 4], swizzle = 128 }
+[[case]]
+workload = "gemm"
+shapes = "lists/shapes.csv"
+dtype = ["bf16", "fp16"]
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "lists" / "shapes.csv").write_text("m,n,k\n5,8,8\n")
+    (tmp_path / "mine.toml").write_text("\ufeff" + STUDY.replace("\n", "\r\n"))
+    return tmp_path / "mine.toml"
+
+
+def test_lists_multiply_repeats_count_once_and_paths_start_from_the_study(path):
+    study = read_target([str(path)])
+    assert (study.name, study.trials, study.time_s) == ("mine", 7, 90)
+    found = [(e.case.problem.m, e.case.problem.n, str(e.case.problem.dtype)) for e in study.entries]
+    assert found == [(1, 8, "bf16"), (1, 16, "bf16"), (16, 8, "bf16"), (16, 16, "bf16"), (5, 8, "bf16"), (5, 8, "fp16")]
+
+
+def test_set_replaces_only_the_knobs_that_it_names(path):
+    study = read_target([str(path)], ["STAGES=5, 6"])
+    assert study.entries[0].settings == {"stages": ("5", "6"), "swizzle": (128,)}
+
+
+def test_a_printed_case_can_be_typed_back_as_one_word_or_several():
+    (entry,) = read_target(["Gemm", "K=64", "n=8", "m=2", "bias=True"]).entries
+    assert entry.case.name == "gemm m=2 n=8 k=64 dtype=bf16 bias=true"
+    assert read_target([entry.case.name]).entries == (entry,)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("10m", 600), ("1h 30m", 5400), ("1.5M", 90), (45, 45)])
+def test_a_duration_is_read_in_seconds(text, seconds):
+    assert read_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "0s", "-5m", "1h30", "5ms", "1:30", "inf", True])
+def test_an_unclear_duration_is_refused(text):
+    with pytest.raises(InputError, match="such as 90s"):
+        read_duration(text)
