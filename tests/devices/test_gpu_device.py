@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
+import threading
 
 import pytest
 
 from tests.doubles.double import key_of
-from tests.doubles.processes import is_running
+from tests.doubles.processes import eventually, is_running
 from tmabench.devices import DeviceError, GpuDevice, ModelDevice, open_device, probe_gpu
 from tmabench.kernels import Case, Space, Variant, make_case
 from tmabench.kernels.copy import Copy
@@ -134,6 +135,35 @@ def test_a_round_alternates_so_that_a_drifting_clock_favours_nobody(double):
     assert len(events(double, "sample")) - len(samples) == 3 * len(again.samples_ms) + 3  # It is still warm.
 
 
+def test_a_search_ranks_fairly_on_a_gpu_that_slows_down_and_marks_its_trials(double):
+    device = double.device(most_launches=3)
+    for each, time_ms in ((FIRST, 1.0), (SECOND, 1.2), (THIRD, 0.95)):
+        double.time(each, time_ms)
+    first = device.attempt(FIRST)
+    double.set(slowdown=1.6)
+    trials = [device.attempt(each) for each in [SECOND] * 4 + [THIRD]]
+    assert (first.drift, first.disturbed, first.time_ms) == (1.0, None, pytest.approx(1.0))
+    assert (trials[-1].time_ms, trials[-1].drift) == pytest.approx((0.95 * 1.6, 1.6))
+    assert "may be shared" in trials[-1].disturbed
+
+    device.restart()
+    assert device.attempt(SECOND).drift == pytest.approx(1.6)
+    assert len({process for process, event in double.events() if event == "load"}) == 2
+
+
+def test_closing_from_another_thread_ends_a_call_and_blames_no_variant(double):
+    device = double.device()
+    double.fail(FIRST, "hang")
+    closer = threading.Thread(target=lambda: eventually(lambda: events(double, "hang")) and device.close())
+    closer.start()
+    with pytest.raises(DeviceError, match="closed"):
+        device.attempt(FIRST)
+    closer.join()
+    with pytest.raises(DeviceError, match="closed"):
+        device.worker.start()
+    assert not any(is_running(process) for process, _ in double.events())
+
+
 def test_a_round_goes_on_without_those_that_fail_in_it(double):
     device = double.device()
     double.fail(FIRST, "skip")
@@ -150,7 +180,7 @@ def test_a_final_round_needs_the_emulators_word_too_but_not_a_baseline(double):
         Case(CopyWithNoBaseline(), make_case("copy", {"shape": "8x64"}).problem), [FIRST.config]
     )
     assert (good.status, good.checked, good.baseline_ms, good.bank_conflicts) == ("ok", "gpu", None, 0)
-    assert good.time_ms
+    assert good.time_ms and good.hazard_checked and good.resources.sass_hash
     odd = variant(Case(CopyThatIsWrongWhenSmall(), CASE.problem), box="8x32", stages=2)
     assert device.attempt(odd).status == "ok"
     (bad,) = device.final_round(odd.case, [odd.config])
@@ -160,12 +190,14 @@ def test_a_final_round_needs_the_emulators_word_too_but_not_a_baseline(double):
 def test_a_baseline_that_crashes_costs_only_its_own_time(double):
     (trial,) = double.device().compare(Case(CopyWhoseBaselineCrashes(), CASE.problem), [FIRST.config])
     assert (trial.status, trial.baseline_ms) == ("ok", None)
+    assert trial.warnings[0].startswith("the baseline failed")
 
 
 def test_a_case_that_does_not_fit_costs_one_worker(double):
     device, case = double.device(), Case(CopyThatDoesNotFit(), CASE.problem)
     trials = [device.attempt(Variant(case, each.config)) for each in (FIRST, SECOND, THIRD)]
     assert {trial.reason for trial in trials} == {"in making the case's tensors: CUDA out of memory"}
+    assert all(trial.blameless for trial in trials)
     assert len(events(double, "init")) == 2  # The probe's, and the worker's.
 
 

@@ -12,6 +12,7 @@ from tmabench.devices.runtime import Runtime, TorchRuntime
 from tmabench.devices.sampling import Effort
 from tmabench.devices.station import Station
 from tmabench.devices.trial import CLOSED, DeviceError, Status
+from tmabench.devices.workspace import first_line
 from tmabench.driver import Gpu, use_gpu
 
 P = ParamSpec("P")
@@ -63,7 +64,7 @@ class Worker:
             if isinstance(error, DeviceError):
                 raise
             raise DeviceError(
-                CLOSED if self._closed else f"the GPU's worker can't start: {_describe(error)}"
+                CLOSED if self._closed else f"the GPU's worker can't start: {first_line(error)}"
             ) from error
         return child
 
@@ -81,7 +82,7 @@ class Worker:
             if self._closed:
                 raise DeviceError(CLOSED) from None
             timed_out = isinstance(error, ChildLost) and error.timed_out
-            raise WorkerFailed("timeout" if timed_out else "fault", _describe(error), child.note) from error
+            raise WorkerFailed("timeout" if timed_out else "fault", first_line(error), child.note) from error
         self._ledger.add("checking_s", -timing_s)
         self._ledger.add("timing_s", timing_s)
         return result
@@ -112,9 +113,3 @@ def _on_station(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[
     assert _station
     _station.timing_s, started_s = 0.0, time.monotonic()
     return function(_station, *args, **kwargs), min(_station.timing_s, time.monotonic() - started_s)
-
-
-def _describe(error: Exception) -> str:
-    """One line. Torch follows a CUDA error with a paragraph of general advice."""
-    line = str(error).strip().partition("\n")[0]
-    return line if isinstance(error, RuntimeError) and line else f"{type(error).__name__}: {line}"

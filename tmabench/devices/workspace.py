@@ -1,8 +1,9 @@
 """A case's buffers and references on the GPU, kept from one trial to the next, and the variants loaded on them."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -11,14 +12,15 @@ from tmabench.devices.offline import Built
 from tmabench.devices.runtime import Graph, Runtime
 from tmabench.devices.trial import Status
 from tmabench.driver import DriverError, Module
-from tmabench.hopper import RuleError
+from tmabench.hopper import Argument, RuleError, TensorMap
 from tmabench.kernels import Case
 from tmabench.toolchain import TritonProgram
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Launcher = Callable[[Mapping[str, "Tensor"]], None]
+Sets = Sequence[Mapping[str, "Tensor"]]
+Launcher = Callable[[Sets], None]  # It launches once on each set of tensors.
 
 
 class Rejected(Exception):
@@ -59,22 +61,18 @@ class BuiltInWorkspace:
         self._timed = Operands(case, "uniform", runtime.device, launches)
 
     def admit(self, built: Built, held: ExitStack) -> Loaded:
-        try:
+        with rejecting(self._runtime, lambda error: f"it can't be launched: {first_line(error)}"):
             launch = self._launcher(built, held)
-            launch(self._exact.sets[0])  # This is also Triton's first launch, which can't be captured.
-        except (DriverError, RuleError) as error:
-            if isinstance(error, DriverError) and error.sticky:
-                raise
-            raise Rejected("fault", f"it can't be launched: {error}") from None
+            launch(self._exact.sets)  # This is also Triton's first launch, which can't be captured.
         if flaw := self._exact.check():
             raise Rejected("wrong", flaw)
         return self._capture(launch, held)
 
     def baseline(self, held: ExitStack) -> Loaded | None:
         workload = self.case.workload
-        launch = functools.partial(workload.baseline, self.case.problem)
+        launch = _one_by_one(functools.partial(workload.baseline, self.case.problem))
         try:
-            launch(self._timed.sets[0])  # The vendor's library picks its kernel and takes its workspace.
+            launch(self._timed.sets[:1])  # The vendor's library picks its kernel and takes its workspace.
         except RuntimeError as error:
             warnings.warn(f"{workload.baseline_name} can't run {self.case.name}: {error}", stacklevel=1)
             return None
@@ -86,14 +84,53 @@ class BuiltInWorkspace:
         if built.by_triton:
             program = built.trial.variant.program()
             assert isinstance(program, TritonProgram)
-            return functools.partial(self._runtime.launch_with_triton, program, module)
-        return lambda tensors: module.bind(tensors)(self._runtime.stream)
+            return _one_by_one(functools.partial(self._runtime.launch_with_triton, program, module))
+        return functools.partial(_launch_moving, module, self._runtime.stream)
 
     def _capture(self, launch: Launcher, held: ExitStack) -> Loaded:
-        def enqueue() -> None:
-            for tensors in self._timed.sets:
-                launch(tensors)
-
-        graph = self._runtime.capture(enqueue)
+        graph = self._runtime.capture(lambda: launch(self._timed.sets))
         held.callback(graph.reset)
         return Loaded(graph, self._timed.poison, self._timed.check)
+
+
+@contextlib.contextmanager
+def rejecting(runtime: Runtime, explain: Callable[[Exception], str]) -> Iterator[None]:
+    """An error that leaves the GPU usable fails only the variant, which saves the seconds that a new worker takes."""
+    try:
+        yield
+    except Exception as error:
+        if "out of memory" in str(error) or (isinstance(error, DriverError) and error.sticky):
+            raise
+        runtime.synchronize()  # Raises after a sticky error of Torch's or Triton's.
+        raise Rejected("fault", explain(error)) from None
+
+
+def first_line(error: Exception) -> str:
+    """Torch follows a CUDA error with a paragraph of general advice."""
+    line = str(error).strip().partition("\n")[0]
+    return line if isinstance(error, RuntimeError | RuleError) and line else f"{type(error).__name__}: {line}"
+
+
+def _one_by_one(launch: Callable[[Mapping[str, "Tensor"]], None]) -> Launcher:
+    def launch_each(sets: Sets) -> None:
+        for tensors in sets:
+            launch(tensors)
+
+    return launch_each
+
+
+def _launch_moving(module: Module, stream: int, sets: Sets) -> None:
+    """The sets are evenly spaced, so one launch is moved from each to the next: binding 64 would idle the GPU."""
+    launches = [module.kernel.plan.bind(tensors, module.capacity) for tensors in sets[:2]]
+    pairs = enumerate(zip(launches[0].arguments, launches[-1].arguments, strict=True))
+    moving = {index: (_address(first), _address(second)) for index, (first, second) in pairs if first != second}
+    launch = module.encode(launches[0])
+    launch(stream)
+    for count in range(1, len(sets)):
+        for index, (first, second) in moving.items():
+            launch.move(index, first + count * (second - first))
+        launch(stream)
+
+
+def _address(argument: Argument) -> int:
+    return argument.address if isinstance(argument, TensorMap) else int(argument.value)

@@ -8,6 +8,9 @@ from tmabench.devices import check_in_emulator
 from tmabench.kernels import Space, Variant
 
 SUM = """
+def fits(config, arguments):
+    return config.kwargs["BLOCK"] <= arguments["n"]
+
 def clear(arguments):
     arguments["spare"].zero_()
 
@@ -20,7 +23,7 @@ def clear(arguments):
     key=["n"],
     reset_to_zero=["out"],
     restore_value=["count"],
-    prune_configs_by={"early_config_prune": lambda configs, a, **_: [c for c in configs if c.kwargs["BLOCK"] <= a["n"]]},
+    prune_configs_by={"early_config_prune": lambda configs, a, **_: [c for c in configs if fits(c, a)]},
 )
 @triton.heuristics({"SPARE": lambda arguments: arguments["BLOCK"] == 128})
 @triton.jit

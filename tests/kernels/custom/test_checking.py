@@ -76,7 +76,7 @@ def test_a_wrong_variant_never_passes(case_of, text, status, reason):
         body("return run_add(x, y, out) * 1.001", options="rtol=2e-3, atol=1e-6"),
         body("return run_add(x, y, x)"),
         body("run_add(x, y, x)", options="reference=lambda x, y: [x.add_(y)] * 0"),
-        body("return {'sum': run_add(x, y, out), 'top': x.argmax()}", options="reference=lambda x, y: (x + y, x.argmax())"),
+        body("return {1: run_add(x, y, out), 2: x.argmax()}", options="reference=lambda x, y: (x + y, x.argmax())"),
         body("return run_add(x, y, out).log()", options="reference=lambda x, y: (x + y).log()"),
         body("return run_add(x, y, out)", options="inputs=lambda n: torch.randn(2, n).bfloat16().unbind()"),
         body("return run_add(x, y, out)", options="inputs=lambda n: [torch.randint(9, (n,), requires_grad=False)] * 2"),

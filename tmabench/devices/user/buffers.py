@@ -20,6 +20,11 @@ def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """All of its storage."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
 class _Copies:
     """`count` places for one storage, each between guard bands, and poisoned."""
 
@@ -50,7 +55,7 @@ class InputSets:
         self.storage_of = [addresses.index(address) for address in addresses]  # For each tensor.
         self._copies = {place: _Copies(tensors[place], count, INPUT_POISON) for place in self.storage_of}
         for place, copies in self._copies.items():
-            copies.inside.copy_(copies.bytes.new_empty(0).set_(tensors[place].untyped_storage()))
+            copies.inside.copy_(bytes_of(tensors[place]))
         self._pristine = {place: copies.bytes[0].clone() for place, copies in self._copies.items()}
 
         def copy(index: int) -> Inputs:

@@ -12,10 +12,10 @@ from torch import Tensor
 from tmabench.devices.offline import Built
 from tmabench.devices.operands import OUTPUT_POISON
 from tmabench.devices.runtime import Graph, Runtime
-from tmabench.devices.user.buffers import GuardedAllocations, InputSets, address_of
+from tmabench.devices.user.buffers import GuardedAllocations, InputSets, address_of, bytes_of
 from tmabench.devices.user.expected import Expected
 from tmabench.devices.user.offline import running_on, seeded_inputs, uses_tf32, workload_of
-from tmabench.devices.workspace import Loaded, Rejected
+from tmabench.devices.workspace import Loaded, Rejected, rejecting
 from tmabench.kernels import Case
 from tmabench.kernels.custom.definition import Inputs, tensors_in
 from tmabench.kernels.custom.tuners import Tuning, pinned
@@ -55,7 +55,11 @@ class UserWorkspace:
 
         tuning, tf32, first = Tuning(), uses_tf32(built.kernels), self._inputs.sets[0]
         self._inputs.restore()
-        with self._rejecting(), self._running() as reachable, GuardedAllocations(reachable) as made:
+        with (
+            rejecting(self._runtime, self._workload.source.explain),
+            self._running() as reachable,
+            GuardedAllocations(reachable) as made,
+        ):
             results = call(first)  # This is also Triton's first launch, which can't be captured.
         writable = self._inputs.sharing([*results, *tensors_in(tuning.written)]) | self._expected.written
         if flaws := self._expected.flaws([results], writable, tf32) + made.flaws():
@@ -95,7 +99,7 @@ class UserWorkspace:
             inputs = {address_of(tensor) for each in self._inputs.sets for tensor in each.tensors}
             for tensor in tensors_in(results):
                 if address_of(tensor) not in inputs:
-                    tensor.untyped_storage().fill_(OUTPUT_POISON)
+                    bytes_of(tensor).fill_(OUTPUT_POISON)
 
         def check() -> str | None:
             if flaws := self._expected.flaws(results, writable, tf32):
@@ -119,13 +123,3 @@ class UserWorkspace:
         reachable = [tensor for inputs in self._inputs.sets for tensor in inputs.tensors]
         with running_on(self._runtime.device, reachable):
             yield reachable
-
-    @contextlib.contextmanager
-    def _rejecting(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            self._runtime.synchronize()  # Raises if the error is sticky.
-            raise Rejected("fault", self._workload.source.explain(error)) from None

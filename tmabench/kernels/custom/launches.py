@@ -39,7 +39,7 @@ def launch(kernel: Kernel, /, **tensors: Tensor) -> None:
             warnings.warn(str(warning), stacklevel=2)
         return
     with torch.cuda.device(place), OnGpu(place.index):
-        _module(kernel, place.index).bind(tensors)(torch.cuda.current_stream().cuda_stream)
+        module_of(kernel, place.index).bind(tensors)(torch.cuda.current_stream().cuda_stream)
 
 
 @contextlib.contextmanager
@@ -103,7 +103,7 @@ def _emulate(kernel: Kernel, tensors: Mapping[str, Tensor]) -> emulator.Report:
 
 
 @functools.cache
-def _module(kernel: Kernel, ordinal: int) -> Module:
+def module_of(kernel: Kernel, ordinal: int) -> Module:
     """Never unloaded, since a graph of the caller's may hold a launch of it."""
     major, minor = torch.cuda.get_device_capability(ordinal)
     require(

@@ -36,8 +36,8 @@ class StandIn(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, attribute = dict(kwargs or {}), getattr(func, "__self__", None)
-        if (attribute is Tensor.is_cuda or attribute is Tensor.device) and _called_by_user():  # type: ignore[comparison-overlap]
-            return attribute is Tensor.is_cuda or GPU  # type: ignore[comparison-overlap]
+        if (attribute is Tensor.is_cuda or attribute is Tensor.device) and _called_by_user():
+            return attribute is Tensor.is_cuda or GPU
         if func is Tensor.cuda:
             func, args, kwargs = Tensor.to, (args[0], GPU), {}
         if _is_gpu(kwargs.get("device")):
@@ -83,12 +83,15 @@ def standing_in(place: Place, sms: int = H100_SXM.sms) -> Iterator[StandIn]:
         "get_device_capability": (9, 0),
         "get_device_properties": properties,
     }
-    functions = {name: _for_users(name, functools.partial(_answer, answer)) for name, answer in answers.items()}
+    functions: dict[str, Any] = {
+        name: _for_users(name, functools.partial(_answer, answer)) for name, answer in answers.items()
+    }
     functions["synchronize"] = _for_users("synchronize", mode.wait)
     for_triton = {**driver.active.utils.get_device_properties(0), "multiprocessor_count": sms, "max_num_regs": 65536}
     with (
-        mock.patch.multiple(torch.cuda, device=_NoDevice, **functions),
-        mock.patch.multiple(torch, Generator=_CpuGenerator, set_default_device=functools.partial(_answer, None)),
+        mock.patch.multiple(torch.cuda, **functions),
+        mock.patch.multiple(torch.cuda.device, __init__=_nothing, __enter__=_nothing, __exit__=_nothing),
+        mock.patch.multiple(torch, Generator=_CpuGenerator, set_default_device=_nothing),
         mock.patch.object(driver.active, "get_active_torch_device", lambda: GPU),
         mock.patch.object(driver.active.utils, "get_device_properties", lambda device: for_triton),
         mode,
@@ -96,13 +99,13 @@ def standing_in(place: Place, sms: int = H100_SXM.sms) -> Iterator[StandIn]:
         yield mode
 
 
-class _NoDevice(contextlib.nullcontext[None]):
-    """For `with torch.cuda.device(x.device)`."""
-
-
 class _CpuGenerator(torch.Generator):
     def __new__(cls, device: object = None) -> Any:
         return torch._C.Generator()
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    return None
 
 
 def _answer(answer: object, *args: object, **kwargs: object) -> object:

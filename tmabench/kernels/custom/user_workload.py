@@ -125,7 +125,7 @@ class UserWorkload(Workload[UserProblem]):
         return dict(next(self.suggestions(problem)))
 
     def suggestions(self, problem: UserProblem) -> Iterator[Mapping[str, Value]]:
-        own = BACKEND | {name: spelled(value) for name, value in self.definition.defaults.items()}
+        own = Config(BACKEND | {name: spelled(value) for name, value in self.definition.defaults.items()})
         return iter(self.listed_configs(problem) or [own])
 
     def listed_configs(self, problem: UserProblem) -> Sequence[Config] | None:
