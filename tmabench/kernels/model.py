@@ -11,21 +11,21 @@ from tmabench.kernels.workload import Demand
 
 @dataclass(frozen=True)
 class Rates:
-    """Fitted on an H100 SXM. Shares are of the chip's quoted figures, and so carry over to other Hopper GPUs."""
+    """Fitted to library GEMMs on an H100 SXM. A share is of the chip's quoted figure, and so suits any Hopper GPU."""
 
-    launch_s: float = 2.19e-6  # Between two kernels of a graph, with the first load and the last store.
-    clock_share: float = 0.981
-    sustained_share: float = 0.99  # Of the tensor cores' peak, at the power limit.
-    l2_power_share: float = 0.264  # Of that limit, taken by an L2 that is fully busy.
-    dram_share: float = 0.828
-    l2_bytes_per_clock: float = 79.1  # For each SM, with all of them loading.
-    sm_bytes_per_clock: float = 67.5  # Into one SM.
-    latency_clocks: float = 1640.0  # From freeing a slot to seeing it full.
-    box_clocks: float = 37.3
-    row_clocks: float = 1.1
-    step_clocks: float = 18.5  # Of barriers, for each stage.
-    epilogue_scale: float = 3.3
-    sharpness: float = 8.47  # Limits that are nearly equal cost more than the largest alone. Higher is less so.
+    launch_s: float = 2.17e-6  # Between two kernels of a graph, with the first load and the last store.
+    clock_share: float = 1.0
+    sustained_share: float = 1.0  # Of the tensor cores' peak, at the power limit.
+    l2_power_share: float = 0.217  # Of that limit, taken by an L2 that is fully busy.
+    dram_share: float = 0.836
+    l2_bytes_per_clock: float = 67.9  # For each SM, with all of them loading.
+    sm_bytes_per_clock: float = 88.6  # Into one SM.
+    latency_clocks: float = 1440.0  # From freeing a slot to seeing it full.
+    box_clocks: float = 38.8
+    row_clocks: float = 1.11
+    step_clocks: float = 8.92  # Of barriers, for each stage.
+    epilogue_scale: float = 3.6
+    sharpness: float = 6.77  # Limits that are nearly equal cost more than the largest alone. Higher is less so.
 
 
 FITTED = Rates()
