@@ -6,15 +6,17 @@ It exits 1 if a mutant passes and no rule here explains why, or if a verdict dep
 """
 
 import argparse
+import functools
 import random
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tmabench import emulator
 from tmabench.devices.operands import Operands
+from tmabench.emulator.syntax import Statement, parse
 from tmabench.hopper import Kernel
 from tmabench.kernels import Case, Space, Variant, make_case
 
@@ -39,6 +41,32 @@ _STATEMENT = re.compile(r"(?m)^[ \t]*(?:@!?[\w%$]+\s+)?(?P<text>[a-z][\w.:]*[^;\
 _DROPPED = re.compile(
     r"bar\.|barrier\.|fence\.|griddepcontrol\.wait|mbarrier\.arrive|wgmma\.(fence|commit|wait)|cp\.async\S*(commit|wait)_"
 )
+_NOTHING = "nanosleep.u32 0"  # Stands for a dropped statement, so that its guard stays valid.
+
+_EFFECTS = {
+    "initialise": r"mbarrier\.init",
+    "invalidate": r"mbarrier\.inval",
+    "arrive": r"mbarrier\.arrive",
+    "wait": r"mbarrier\.try_wait",
+    "load": r"cp\.async\.bulk\.tensor\.\dd\.shared",
+    "store": r"cp\.\S*tensor\.\dd\.global",
+    "store wait": r"cp\.async\.bulk\.wait",
+    "wgmma": r"wgmma\.(mma|wait)",
+    "read": r"ld\.shared|ldmatrix",
+    "write": r"st\S*\.shared",
+    "fence": r"fence\.proxy",
+    "global": r"(ld|st)\S*\.global",
+}
+# What other threads may do only after a barrier. One elected thread initialises, expects and loads.
+_MUST_PRECEDE = {
+    "initialise": {"wait"},
+    "wait": {"arrive", "invalidate"},
+    "store wait": {"write", "load"},
+    "wgmma": {"write", "load"},
+    "read": {"write", "load"},
+    "fence": {"wgmma", "load", "store"},
+    "write": {"read", "write", "wgmma", "load", "store"},
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +81,10 @@ class Subject:
     kernel: Kernel
     case: Case
     operands: Operands
+
+    @functools.cached_property
+    def unchanged(self) -> Verdict:
+        return self.judge(self.kernel)
 
     def judge(self, kernel: Kernel, schedule: int = 0) -> Verdict:
         self.operands.poison()
@@ -76,13 +108,13 @@ class Mutant:
         ptx, end = self.subject.kernel.ptx, self.start + len(self.old)
         return replace(self.subject.kernel, ptx=ptx[: self.start] + (text or self.new) + ptx[end:])
 
+    @property
+    def line(self) -> int:
+        return self.subject.kernel.ptx.count("\n", 0, self.start) + 1
+
     def __str__(self) -> str:
-        line = self.subject.kernel.ptx.count("\n", 0, self.start) + 1
         change = "dropped" if self.new == _NOTHING else f"-> {self.new}"
-        return " ".join(f"{self.subject.name}, line {line}: {self.old} {change}".split())
-
-
-_NOTHING = "nanosleep.u32 0"  # It keeps the statement's guard valid.
+        return " ".join(f"{self.subject.name}, line {self.line}: {self.old} {change}".split())
 
 
 def subject(case_text: str, knobs: str) -> Subject:
@@ -121,19 +153,77 @@ def mutants(subject: Subject) -> Iterator[Mutant]:
         yield from (Mutant(subject, match.start("text"), match["text"], new) for new in changes(match["text"]))
 
 
+def neighbours(code: list[Statement], start: int, stop: str, *, forward: bool) -> list[Statement]:
+    """What can run after, or before, a statement with no opcode that matches `stop` between."""
+    edges = defaultdict(list)
+    for index, statement in enumerate(code):
+        ends = statement.opcode.startswith(("bra", "ret")) and not statement.guard
+        targets = [] if ends or index + 1 == len(code) else [index + 1]
+        if statement.opcode.startswith("bra"):
+            label = str(statement.operands[0])
+            targets.append(next(scope.labels[label] for scope in statement.scope.chain() if label in scope.labels))
+        for target in targets:
+            edges[index if forward else target].append(target if forward else index)
+    found, frontier = set(), list(edges[start])
+    while frontier:
+        if (index := frontier.pop()) not in found and not re.match(stop, code[index].opcode):
+            found.add(index)
+            frontier += edges[index]
+    return [code[index] for index in found]
+
+
+def effects(statements: list[Statement]) -> set[str]:
+    return {name for name, pattern in _EFFECTS.items() if any(re.match(pattern, each.opcode) for each in statements)}
+
+
 def excuse(mutant: Mutant) -> str | None:
-    if mutant.subject.judge(mutant.kernel("trap")).failure == "":
-        return "never runs"
+    """Why a mutant is harmless, argued from the kernel's control flow and not from the emulator's clocks."""
+    kernel = mutant.subject.kernel
+    code = parse(kernel.ptx, kernel.entry).statements
+    index = next(index for index, statement in enumerate(code) if statement.line == mutant.line)
+    opcode = code[index].opcode
+
+    def before(stop: str = "$") -> set[str]:
+        return effects(neighbours(code, index, stop, forward=False))
+
+    def after(stop: str = "$") -> set[str]:
+        return effects(neighbours(code, index, stop, forward=True))
+
+    if not mutant.subject.judge(mutant.kernel("trap")).failure:
+        return "the problem never reaches it, as with Triton's path for k = 0"
+    if opcode == "bar.sync" and len(code[index].operands) == 1:
+        stop = r"bar\.sync|barrier\.cluster\.wait"
+        if not any(after(stop) & _MUST_PRECEDE.get(effect, set()) for effect in before(stop)):
+            return "nothing since the previous barrier conflicts with anything before the next"
+    elif opcode == "bar.warp.sync":
+        if not after(r"\S*\.sync") or not before(r"\S*\.sync") & {"read", "write", "store wait"}:
+            return "the lanes meet at a neighbouring .sync instruction anyway"
+    elif opcode.startswith("wgmma.fence"):
+        wgmma = next(each for each in code[index:] if each.opcode.startswith("wgmma.mma"))
+        registers = {name for operand in wgmma.operands if isinstance(operand, tuple) for name in operand}
+        since = [each for each in neighbours(code, index, "wgmma.fence", forward=False) if "wgmma" not in each.opcode]
+        if registers.isdisjoint(re.findall(r"%\w+", str([each.operands for each in since]))):
+            return "only wgmmas have used its registers since the previous wgmma.fence"
+    elif opcode.startswith("wgmma.wait") and after() <= {"invalidate"}:
+        return "nothing after it uses a result or a slot"
+    elif opcode.startswith("cp.async.bulk.wait") and "store" not in before():
+        return "no store can have been issued before it"
+    elif opcode.startswith("mbarrier.arrive.shared::cta") and not after() & {"arrive", "wgmma"}:
+        return "it releases the block's last slot, which nothing loads again"
+    elif opcode == "griddepcontrol.wait" and not after("mbarrier.try_wait") & {"load", "store", "global"}:
+        return "these warps next wait for the producer, which has its own griddepcontrol.wait"
     return None
 
 
-def classify(mutant: Mutant, sound: Verdict, schedules: int) -> tuple[str, str]:
+def classify(mutant: Mutant, schedules: int) -> tuple[str, str]:
     verdicts = [mutant.subject.judge(mutant.kernel(), schedule) for schedule in range(schedules)]
+    if mutant.subject.unchanged.failure:
+        return "FAILED", "the kernel fails even unchanged"
     if len({bool(verdict.failure) for verdict in verdicts}) > 1:
         return "FAILED", "the verdict depends on the schedule"
     if verdicts[0].failure:
         return "caught", verdicts[0].failure
-    if added := verdicts[0].warnings - sound.warnings:
+    if added := verdicts[0].warnings - mutant.subject.unchanged.warnings:
         return "warned", min(added)
     reason = excuse(mutant)
     return ("harmless", reason) if reason else ("FAILED", "it passes, and no rule says why")
@@ -147,16 +237,12 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--verbose", action="store_true", help="list every mutant that is not caught")
     options = parser.parse_args(arguments)
 
-    subjects = [subject(*each) for each in SUBJECTS]
-    sound = {each.name: each.judge(each.kernel) for each in subjects}
-    if unsound := {name: verdict.failure for name, verdict in sound.items() if verdict.failure}:
-        sys.exit(f"these fail before any mutation: {unsound}")
-    chosen = [mutant for each in subjects for mutant in mutants(each)]
+    chosen = [mutant for each in SUBJECTS for mutant in mutants(subject(*each))]
     if options.sample:
         chosen = random.Random(options.seed).sample(chosen, min(options.sample, len(chosen)))
     counts: Counter[tuple[str, str]] = Counter()
     for mutant in chosen:
-        outcome, reason = classify(mutant, sound[mutant.subject.name], options.schedules)
+        outcome, reason = classify(mutant, options.schedules)
         counts[outcome, reason] += 1
         if outcome == "FAILED" or (options.verbose and outcome != "caught"):
             print(f"{outcome}: {mutant}: {reason}", flush=True)

@@ -9,7 +9,7 @@ from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tmabench
-from tmabench.jobs.emulate import emulated_launches
+from tmabench.kernels.custom.triton_launches import emulated_launches
 
 
 @pytest.fixture(autouse=True)
@@ -263,3 +263,110 @@ def test_tma_reductions():
     ptx = launch(add_tiles, (5,), *(TensorDescriptor.from_tensor(each, [16, 32]) for each in (x, out)))
     assert "cp.reduce.async.bulk.tensor" in ptx
     assert torch.equal(out, x.view(5, 16, 32).sum(0))
+
+
+@triton.jit
+def tile_product(a, b, c, k, ROWS: tl.constexpr, PRECISION: tl.constexpr):
+    rows, across = tl.arange(0, ROWS)[:, None], tl.arange(0, 32)
+    total = tl.zeros((ROWS, 32), c.dtype.element_ty)
+    for at in range(0, k, 32):
+        left = tl.load(a + rows * k + at + across[None, :]).to(b.dtype.element_ty)
+        right = tl.load(b + across[None, :] * k + at + across[:, None])
+        total = tl.dot(left, right, total, input_precision=PRECISION, out_dtype=total.dtype)
+    tl.store(c + rows * 32 + across[None, :], total)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "result", "precision"),
+    [
+        (64, torch.float16, torch.float16, None),
+        (16, torch.float16, torch.float16, None),
+        (16, torch.int8, torch.int32, None),
+        (16, torch.float8_e4m3fn, torch.float32, None),
+        (64, torch.float32, torch.float32, "tf32x3"),
+        (16, torch.float32, torch.float32, "ieee"),
+        (32, torch.float64, torch.float64, "ieee"),
+    ],
+)
+def test_dots_of_each_type(rows, dtype, result, precision):
+    a, b, c = integers(rows, 96, dtype=dtype), integers(32, 96, dtype=dtype), torch.empty(rows, 32, dtype=result)
+    tmabench.emulate(tile_product)[(1,)](a, b, c, 96, rows, precision)
+    assert torch.equal(c.float(), a.float() @ b.float().T)
+
+
+def test_int8_weights_meet_the_race_on_a_registers_that_triton_3_6_has():
+    """triton-lang/triton#9433, which later releases have fixed."""
+    a, b, c = integers(64, 96, dtype=torch.int8), integers(32, 96, dtype=torch.bfloat16), torch.empty(64, 32)
+    if triton.__version__.startswith("3.6."):
+        with pytest.raises(tmabench.KernelFault, match="overwrites an A register"):
+            tmabench.emulate(tile_product)[(1,)](a, b, c, 96, 64, None)
+    else:
+        tmabench.emulate(tile_product)[(1,)](a, b, c, 96, 64, None)
+        assert torch.equal(c, a.float() @ b.float().T)
+
+
+def test_a_dot_shared_by_a_cluster():
+    a, b, c = integers(128, 96), integers(32, 96), torch.empty(128, 32)
+    tmabench.emulate(tile_product)[(1,)](a, b, c, 96, 128, None, num_ctas=2)
+    assert torch.equal(c, a.float() @ b.float().T)
+
+
+@triton.jit
+def row_total(x, out, BLOCK: tl.constexpr):
+    tl.store(out, tl.sum(tl.load(x + tl.arange(0, BLOCK))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_sum_in_half_precision_which_packs_undefined_halves(dtype):
+    x, out = integers(256, dtype=dtype), torch.empty(1, dtype=dtype)
+    tmabench.emulate(row_total)[(1,)](x, out, 256, num_warps=2)
+    assert out == x.float().sum()
+
+
+@triton.jit
+def draw(words, normal, seed):
+    at = tl.arange(0, 1024)
+    tl.store(words + at, tl.randint(seed, at))
+    tl.store(normal + at, tl.randn(seed, at))
+
+
+def test_philox_gives_its_published_first_word():
+    words, normal = torch.empty(1024, dtype=torch.int32), torch.empty(1024)
+    tmabench.emulate(draw)[(1,)](words, normal, 0)
+    assert words[0] == 0x6627E8D5  # Random123's vector for philox4x32-10 with a zero key and counter.
+    assert abs(normal.mean()) < 0.1 and abs(normal.std() - 1) < 0.1
+
+
+@triton.jit(noinline=True)
+def sine_and_power(value):
+    return tl.sin(value), libdevice.pow(value, 0.25 + value * 0)
+
+
+@triton.jit
+def call_twice(x):
+    sine, power = sine_and_power(tl.load(x))
+    tl.store(x + 1, sine)
+    tl.store(x + 2, sine_and_power(power)[0])
+
+
+def test_functions_that_are_not_inlined_and_doubles():
+    x = torch.tensor([1e15, 0, 0], dtype=torch.float64)
+    tmabench.emulate(call_twice)[(1,)](x, num_warps=1)
+    torch.testing.assert_close(x[1:], torch.stack([x[0].sin(), (x[0] ** 0.25).sin()]), atol=1e-11, rtol=0)
+
+
+@triton.jit
+def checked(x, limit):
+    values = tl.load(x + tl.arange(0, 32))
+    tl.device_print("value", values)
+    tl.device_assert(values < limit, "too large")
+
+
+def test_device_prints_and_asserts(capsys):
+    x = torch.arange(32) - 2.5
+    tmabench.emulate(checked)[(1,)](x, 29, num_warps=1, debug=True)
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 32 and "pid (0, 0, 0) idx ( 1) value: -1.500000" in lines
+    with pytest.raises(tmabench.KernelFault, match=r"`too large` of \S*test_emulate\.py:\d+") as caught:
+        tmabench.emulate(checked)[(1,)](x, 28, num_warps=1, debug=True)
+    assert caught.value.kind == "assertion"

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tmabench
-from tmabench.jobs.emulate import emulated_launches
+from tmabench.kernels.custom.triton_launches import emulated_launches
 
 
 @triton.jit
@@ -41,6 +41,27 @@ def test_a_store_past_the_end_names_the_tensor_and_the_python_line():
     assert caught.value.kind == "out-of-bounds"
     assert f"test_emulate_launch.py:{line}" in str(caught.value)
     assert not storage[300:].any()
+
+
+@triton.jit
+def peek(x):
+    return tl.load(x + 5) * 2
+
+
+@triton.jit
+def pass_on(x):
+    return peek(x) + 1
+
+
+@triton.jit
+def calls_a_helper(x):
+    tl.store(x, pass_on(x))
+
+
+def test_a_fault_in_a_helper_also_names_the_kernels_own_line():
+    inner, outer = (inspect.getsourcelines(function.fn)[1] + 2 for function in (peek, calls_a_helper))
+    with pytest.raises(tmabench.KernelFault, match=rf"launch\.py:{inner}, called from \S*launch\.py:{outer}\)"):
+        tmabench.emulate(calls_a_helper)[(1,)](torch.zeros(4))
 
 
 @triton.jit

@@ -49,8 +49,11 @@ class Ordering:
         return reduce(Clock.meet, (clock for _, clock in groups))
 
     def snapshot(self, lanes: int) -> Clock:
-        """What any of these lanes knows. Whatever the warp does next is later than it."""
+        """What any of these lanes knows, to pass on. Whatever the warp does next is later than it."""
         self.meet(lanes)
+        return self._tick(lanes)
+
+    def _tick(self, lanes: int) -> Clock:
         clock = self.clock.copy()
         for owners, private in self._private.items():
             if lanes & owners:
@@ -128,7 +131,7 @@ class Ordering:
         return first < len(self.init_fences) and clock.knows(self.actor, self.init_fences[first], EXECUTED)
 
     def proxy_fence(self, lanes: int) -> None:
-        self.proxy_fences.append(ProxyFence(self.time, lanes, self.snapshot(lanes), self._converged_at))
+        self.proxy_fences.append(ProxyFence(self.time, lanes, self._tick(lanes), self._converged_at))
 
     def fenced_own(self, access: Access, clock: Clock) -> bool:
         """Whether each lane of this warp's `access` made a proxy fence after it, and before `clock`."""

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field, replace
 from tmabench.emulator.faults import Unsupported
 
 _NAME = r"[A-Za-z_$%][\w$]*"
+_PLACE = r"\d{1,9}[ \t]+\d{1,9}[ \t]+\d{1,9}"  # A file, a line and a column.
+_CALLER = re.compile(r"@\[ ([^@\]]+:\d+):\d+ \]")  # Triton 3.6 names the outermost caller only in a comment.
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _FILE = re.compile(r'\.file\s+(\d{1,9})\s+"([^"\n]*)"')
 _PIECE = re.compile(
-    rf"\s*(?:(?P<brace>[{{}}])|\.loc\s+(?P<file>\d{{1,9}})\s+(?P<row>\d{{1,9}})[^\n]*"
+    rf"\s*(?:(?P<brace>[{{}}])|\.loc\s+(?P<place>{_PLACE})(?:[^\n]*inlined_at\s+(?P<caller>{_PLACE}))?[^\n]*"
     rf"|(?P<label>{_NAME})\s*:(?!:)|(?P<statement>[^;]*);)"
 )
 _INSTRUCTION = re.compile(rf"(?:@\s*(!?\s*{_NAME})\s+)?([a-z][\w.:]*)(.*)", re.DOTALL)
@@ -121,10 +123,24 @@ class _Parser:
     def __init__(self, ptx: str) -> None:
         self.text = _COMMENT.sub(lambda m: m[0] if m[0][0] == '"' else " " + "\n" * m[0].count("\n"), ptx)
         self.newlines = [match.start() for match in re.finditer("\n", self.text)]
+        self.lines = ptx.split("\n")
+        self.outermost: dict[tuple[str, ...], str] = {}
         self.files = dict(_FILE.findall(self.text))
 
     def line(self, position: int) -> int:
         return bisect.bisect_left(self.newlines, position) + 1
+
+    def source(self, loc: re.Match[str]) -> str:
+        """`file:line`, and for an inlined function also the kernel's own line."""
+        place = tuple(loc["place"].split())
+        own = f"{self.files[place[0]]}:{place[1]}" if place[0] in self.files and place[1] != "0" else ""
+        if loc["caller"]:
+            caller = self.outermost.get(tuple(loc["caller"].split()), "")
+        else:
+            comment = _CALLER.search(self.lines[self.line(loc.start("place")) - 1])
+            caller = comment[1] if comment else ""
+        self.outermost[place] = caller or own
+        return ", called from ".join(filter(None, (own, caller)))
 
     def entry(self, name: str) -> Entry:
         header = re.search(rf"\.entry\s+{re.escape(name)}(?![\w$])\s*(?:\(([^)]*)\))?([^{{]*)\{{", self.text)
@@ -150,9 +166,8 @@ class _Parser:
             position = piece.end()
             if piece["brace"]:
                 scope = Scope(scope) if piece["brace"] == "{" else scope.parent
-            elif piece["file"]:
-                known = piece["file"] in self.files and piece["row"] != "0"
-                source = f"{self.files[piece['file']]}:{piece['row']}" if known else ""
+            elif piece["place"]:
+                source = self.source(piece)
             elif piece["label"]:
                 label = piece["label"]
                 scope.labels[label] = len(entry.statements)

@@ -79,7 +79,13 @@ def _exact(function: Function, sources: int) -> Callable[[Decoder], Step]:
 def _extreme(d: Decoder) -> Step:
     keeps_nan = d.flag("NaN")
     choices = (np.minimum, np.fmin) if d.name == "min" else (np.maximum, np.fmax)
-    return _finish(d, choices[0] if keeps_nan else choices[1], d.need(*TYPES), 2)
+    choose: Function = choices[0] if keeps_nan else choices[1]
+
+    def by_magnitude(a: Array, b: Array) -> Array:
+        magnitude = choose(np.abs(a), np.abs(b))
+        return np.where(np.signbit(a) ^ np.signbit(b), -magnitude, magnitude)
+
+    return _finish(d, by_magnitude if d.flag("xorsign") and d.need("abs") else choose, d.need(*TYPES), 2)
 
 
 def _setp(d: Decoder) -> Step:
