@@ -42,7 +42,7 @@ def test_with_no_limit_the_time_never_runs_out():
         ([2.0] * 39, {}, None),
         ([2.0] * 43, {}, "stalled"),
         ([2.0] * 30 + [1.9] + [2.0] * 20, {}, None),
-        ([2.0] * 30 + [1.999] + [2.0] * 20, {}, "stalled"),
+        ([2.0] * 30 + [1.99] + [2.0] * 20, {}, "stalled"),
         ([2.0] * 99, {"patience": 0}, None),
         ([2.0] * 100, {"patience": 0}, "trials"),
         ([math.inf] * 60, {}, None),
@@ -52,4 +52,4 @@ def test_with_no_limit_the_time_never_runs_out():
     ],
 )
 def test_a_search_ends_at_its_trials_at_the_roofline_or_when_gains_stop(costs, options, expected):
-    assert reason_to_stop(costs, 100, options.get("patience"), floor_ms=1.0) == expected
+    assert reason_to_stop(costs, 100, options.get("patience", 33), floor_ms=1.0) == expected

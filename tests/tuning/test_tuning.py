@@ -127,6 +127,11 @@ def test_a_search_stops_once_it_has_stopped_improving_and_stays_stopped(tmp_path
     assert (gpu.attempted, gpu.rounds) == ([], [])
 
 
+def test_a_case_like_one_already_tuned_stops_sooner_and_an_unlike_one_does_not(tmp_path):
+    outcomes = tuned(gemms(16, 32, 4096), tmp_path, SimulatedGpu(truth=lambda _: 1.0), trials=60, sampler="random")
+    assert [outcome.trials - 10 - SimulatedGpu.lookahead for outcome in outcomes] == [30, 15, 30]
+
+
 def test_a_small_space_is_tried_whole(tmp_path):
     (first,) = tuned(gemms(256), tmp_path / "a", trials=1)
     settings = {name: (value,) for name, value in first.config.items()} | {"l2_promotion": (64, 128, 256)}

@@ -8,7 +8,7 @@ from tmabench.cli import options
 from tmabench.cli.output import print_json, say
 
 _TRIALS_HELP = "The most distinct configs for a case, stored ones included.  [default: the study's, or 100]"
-_PATIENCE_HELP = "End a search after N trials with no gain; 0 never ends one early.  [default: trials / 3, at least 30]"
+_PATIENCE_HELP = "End a search after N trials with no gain of 1%; 0 never ends one early.  [default: from --trials]"
 _GPUS_HELP = "Use several GPUs, counted within CUDA_VISIBLE_DEVICES."
 _CLUSTER_HELP = "Run on the workers of this Dask scheduler, one a GPU."
 

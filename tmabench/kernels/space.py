@@ -34,7 +34,11 @@ class Space:
         self.backends: dict[str, Knobs] = {name: knobs for name, knobs in narrowed.items() if all(knobs.values())}
         self._listed_configs = workload.listed_configs(case.problem)
         if not self.backends:
-            have = "; ".join(f"backend={name} has {', '.join(list(knobs)[1:])}" for name, knobs in offered.items())
+            have = "; ".join(
+                f"backend={name} "
+                + (f"has {', '.join(list(knobs)[1:])}" if all(knobs.values()) else "can't run this case")
+                for name, knobs in offered.items()
+            )
             raise InputError(f"{self._settings_text()}: no back end has these together ({have})")
 
     @property

@@ -37,10 +37,10 @@ class ListedCandidates:
         self._near: dict[Point, tuple[Points, Points]] = {}
 
     def fresh(self, tried: Collection[Point], count: int) -> list[Point]:
-        """Up to so many random valid points that are untried. None, only if there is none."""
+        """Up to so many random valid points that are untried."""
         return list(itertools.islice((point for point in self._every if point not in tried), count))
 
-    def around(self, ranking: Points, widely: bool) -> Points:
+    def around(self, ranking: Points) -> Points:
         """`ranking` holds the trials, best first."""
         near = [self._rows_near(tuple(point)) for point in ranking[:3].tolist()]
         farther = np.concatenate([near[0][1], *(rows for _, rows in near)])
@@ -68,17 +68,18 @@ class DrawnCandidates:
         self._changed_value = np.concatenate([np.arange(size) for size in grid.sizes])
 
     def fresh(self, tried: Collection[Point], count: int) -> list[Point]:
+        """Each call draws at least one more for the pool."""
         self._pool = [point for point in self._pool[-_STRANGERS:] if point not in tried]
         untried = (point for point in self._samples if point not in tried)
         self._pool += itertools.islice(untried, max(1, count - len(self._pool)))
         return self._pool[::-1][:count]
 
-    def around(self, ranking: Points, widely: bool) -> Points:
+    def around(self, ranking: Points) -> Points:
         # No change to a point gives it other knobs, so the best with each set of knobs is a parent too.
         _, firsts = np.unique(self._grid.keys(np.minimum(ranking, 0)), return_index=True)
         parents = [ranking[np.union1d(np.arange(min(count, len(ranking))), firsts)] for count in (3, 6)]
         near = [self.changes(parents[0]), self._mutants(parents[1], ranking)]
-        return np.vstack([*near, self._pool, self._strangers()] if widely and self._pool else near)
+        return np.vstack([*near, self._pool, self._strangers()] if self._pool else near)
 
     def changes(self, parents: Points) -> Points:
         """Every change to one knob of each."""

@@ -1,5 +1,6 @@
 """A run's view of the store: what earlier runs found, and where this one's trials go."""
 
+import itertools
 import json
 import math
 import threading
@@ -12,6 +13,8 @@ from tmabench.devices import Identity, Trial
 from tmabench.kernels import Case, Config, Value
 from tmabench.results import Origin, Phase, Record, Writer, newest_winners, read_records
 from tmabench.tuning.study import Study
+
+_OTHER_WORD = 3  # How far apart two types or storage orders are, in doublings of a size.
 
 
 class Journal:
@@ -72,6 +75,11 @@ class Journal:
         related, values = (record for record in winners.values() if record.workload == case.workload.name), case.values
         return sorted(related, key=lambda record: _distance(values, json.loads(record.problem)))
 
+    def has_similar_winner(self, case: Case, identity: Identity) -> bool:
+        """Whether a different but similar problem has been tuned on this model of GPU."""
+        others = (r for r in self.nearest_winners(case, identity) if r.case != case.name and r.gpu == identity.gpu)
+        return any(_distance(case.values, json.loads(r.problem)) < _OTHER_WORD for r in itertools.islice(others, 1))
+
     def __enter__(self) -> Self:
         return self
 
@@ -87,12 +95,12 @@ class Journal:
 
 
 def _distance(problem: Mapping[str, Value], other: Mapping[str, Value]) -> float:
-    """In doublings of a size. Any other difference counts as three."""
+    """In doublings of a size."""
     total = 0.0
     for key, value in problem.items():
         ours, theirs = str(value).split("x"), str(other.get(key, value)).split("x")
         if len(ours) == len(theirs) and "".join(ours + theirs).isdecimal():
             total += sum(abs(math.log2((int(a) + 1) / (int(b) + 1))) for a, b in zip(ours, theirs, strict=True))
         elif ours != theirs:
-            total += 3
+            total += _OTHER_WORD
     return total

@@ -87,11 +87,11 @@ class ProcessSampler(BaseSampler):
         self._fit(ranking, normal_scores(np.array(list(scored.values())))[order], [p for p in costs if p not in scored])
 
         # The guide rules out what it rates well behind the measured leaders. It is sometimes wrong, so not always.
-        widely = not self._guided or len(costs) % _WIDE_EVERY == 0
-        if widely:
+        margin = _MARGIN if self._guided and len(costs) % _WIDE_EVERY else _WIDE_MARGIN
+        if not self._guided:  # A guide would rule out nearly every random point.
             self._candidates.fresh(costs, 1)
         leaders = max(self._screen.rating(tuple(point)) for point in ranking[:3].tolist())
-        cutoff, tried = leaders * (_WIDE_MARGIN if widely else _MARGIN), self._grid.keys(np.array(list(costs)))
+        cutoff, tried = leaders * margin, self._grid.keys(np.array(list(costs)))
 
         def most_promising(candidates: Points) -> list[Point]:
             keys, first = np.unique(self._grid.keys(candidates), return_index=True)
@@ -99,9 +99,7 @@ class ProcessSampler(BaseSampler):
             ranked = hopeful[np.argsort(-self._process.expected_improvement(hopeful), kind="stable")]
             return list(itertools.islice(self._screen.passing(ranked, ranking[0], cutoff), 2))
 
-        best = most_promising(
-            np.vstack([self._candidates.around(ranking, widely), self._screen.known_designs(ranking[0])])
-        )
+        best = most_promising(np.vstack([self._candidates.around(ranking), self._screen.known_designs(ranking[0])]))
         if best and isinstance(self._candidates, DrawnCandidates):  # One step uphill from there.
             best = most_promising(np.vstack([best, self._candidates.changes(np.array(best))]))
         return best[0] if best else None

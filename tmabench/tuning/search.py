@@ -70,7 +70,8 @@ class Search:
                 trial = self._study.ask(self._distributions)
             except Exhausted:
                 return None
-            config = self._space.complete(self._grid.config([trial.params[name] for name in self._grid.values]))
+            positions = trial.params  # Each reading is a deep copy.
+            config = self._space.complete(self._grid.config([positions[name] for name in self._grid.values]))
             if self._is_new(config):
                 return self._hand_out(config, trial)
             self._study.tell(trial, state=TrialState.FAIL)

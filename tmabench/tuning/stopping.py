@@ -4,22 +4,27 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+from tmabench.results import TIE
+
 Stop = Literal["trials", "time", "exhausted", "stalled", "roofline"]
 
-_GAIN = 0.005  # A smaller step is no improvement.
 _NEAR_ROOFLINE = 1.02
 _STARTS = 10  # The first trials are guesses, so patience counts from their end.
 _LEAST_PATIENCE = 30
 
 
-def reason_to_stop(costs_ms: Sequence[float], trials: int, patience: int | None, floor_ms: float) -> Stop | None:
+def default_patience(trials: int, warm: bool) -> int:
+    """A search that starts from a similar case's winner has less left to find."""
+    return max(_LEAST_PATIENCE, trials // 3) // (2 if warm else 1)
+
+
+def reason_to_stop(costs_ms: Sequence[float], trials: int, patience: int, floor_ms: float) -> Stop | None:
     """Why no more trials should follow these, which are in the order tried. A failure's cost is infinite."""
     if len(costs_ms) >= trials:
         return "trials"
-    patience = max(_LEAST_PATIENCE, trials // 3) if patience is None else patience
     best_ms, improved = math.inf, 0
     for count, cost_ms in enumerate(costs_ms, 1):
-        if cost_ms < best_ms * (1 - _GAIN):
+        if cost_ms < best_ms * (1 - TIE):
             best_ms, improved = cost_ms, count
     if not patience or not improved or len(costs_ms) < _STARTS:
         return None

@@ -10,7 +10,7 @@ from tmabench.tuning.loop import Lane, Strategy, Tester
 from tmabench.tuning.search import Search
 from tmabench.tuning.spaces import searched_space
 from tmabench.tuning.starts import starting_points
-from tmabench.tuning.stopping import Stop, reason_to_stop
+from tmabench.tuning.stopping import Stop, default_patience, reason_to_stop
 from tmabench.tuning.study import Entry
 
 
@@ -24,6 +24,10 @@ class Turn:
         self.abandoned = False
         self._tester, self._strategy, self._deadline = tester, strategy, deadline
         self._floor_ms = tester.device.identity.chip.floor_ms(entry.case.work) if entry.case.workload.built_in else 0.0
+        self._warm = tester.journal.has_similar_winner(entry.case, tester.device.identity)
+        self._patience = (
+            default_patience(strategy.trials, self._warm) if strategy.patience is None else strategy.patience
+        )
         tried = tester.tried(self.space)
         self._costs_ms = {config: record.cost_ms for config, record in tried.items()}
         self._passed = any(record.status == "ok" for record in tried.values())
@@ -33,8 +37,7 @@ class Turn:
 
     @property
     def stopped(self) -> Stop | None:
-        strategy = self._strategy
-        enough = reason_to_stop(list(self._costs_ms.values()), strategy.trials, strategy.patience, self._floor_ms)
+        enough = reason_to_stop(list(self._costs_ms.values()), self._strategy.trials, self._patience, self._floor_ms)
         return enough or ("exhausted" if self._exhausted else "time" if self._expired() else None)
 
     @property
@@ -81,5 +84,7 @@ class Turn:
 
         workload = space.case.workload
         guide = Guide(estimate, {"backend", *workload.modelled}) if workload.built_in else None
-        starts = starting_points(space, self._tester.journal, identity, guide, strategy.trials)
+        starts = starting_points(
+            space, self._tester.journal, identity, guide, strategy.trials // (3 if self._warm else 1)
+        )
         return Search(space, strategy.sampler, strategy.seed, starts, self._costs_ms, guide)
