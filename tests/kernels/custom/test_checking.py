@@ -57,6 +57,7 @@ def test_a_missing_fence_is_a_fault_though_the_result_is_right(tmp_path):
     [
         (body("return run_add(x, y, out, n=len(x) - 1)"), "wrong", "1 of 208 values are wrong: result[207]"),
         (body("return run_add(x, x, out)"), "wrong", "values are wrong"),
+        (body("return run_add(x, y, out).sum() * 2", options="reference=lambda x, y: (x + y).sum()"), "wrong", "t[]"),
         (body("return run_add(x, y, out) * 1.001"), "wrong", "give the workload an rtol"),
         (body("return run_add(x, y, out, n=len(x) + 1)"), "fault", "out-of-bounds"),
         (body("run_add(x, y, out)", "run_add(x, y, y)", "return out"), "wrong", "it wrote to its input 1"),
@@ -117,6 +118,19 @@ def test_a_function_that_waits_for_the_gpu_is_still_checked(case_of, line):
     trial = checked(case_of(body(line, "return run_add(x, y, out)")))
     assert trial.hazard_checked
     assert ["can't be timed in a CUDA graph" in warning for warning in trial.warnings] == [True]
+
+
+@pytest.mark.parametrize("fake", ["", "op.register_fake(lambda x, y: torch.empty_like(x))"])
+def test_a_kernel_inside_a_custom_op_is_found(case_of, fake):
+    case = case_of(f"""
+        @torch.library.custom_op("mine::add{len(fake)}", mutates_args=())
+        def op(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+            return run_add(x, y, torch.empty_like(x))
+        {fake}
+        add = adder()(lambda x, y: op(x, y))
+        """)
+    trial = checked(case)
+    assert trial.hazard_checked and trial.resources.registers and not trial.warnings
 
 
 UNKNOWN = """

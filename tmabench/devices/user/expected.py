@@ -97,17 +97,25 @@ class Expected:
                 right |= ((found.to(allowed.dtype) - values).abs_() <= allowed) & values.isfinite()
         if right.all():
             return None
-        copy, *index = first_false(right)
-        wrong = right[copy].numel() - int(right[copy].count_nonzero())
-        value, wanted = found[copy][tuple(index)].item(), best[tuple(index)].item()
-        flaw = f"{wrong} of {best.numel()} values are wrong: {target.name}{index} is {value:.6g}, not {wanted:.6g}"
-        near = abs(value - wanted) < 0.1 * (abs(wanted) + target.scale.expand_as(best)[tuple(index)].item())
-        return flaw + " (if that is only rounding, give the workload an rtol and an atol)" * near
+        copy = first_false(right)[0]
+        return _describe(target, found[copy], right[copy])
 
     def _tolerance(self, dtype: torch.dtype, tf32: bool) -> float:
         if self._definition.rtol is not None or not dtype.is_floating_point:
             return self._definition.rtol or 0.0
         return max(_RESULT_TOLERANCES.get(dtype, _FP8_RESULT_TOLERANCE), self._input_tolerance, tf32 * _TF32_TOLERANCE)
+
+
+def _describe(target: _Target, found: Tensor, right: Tensor) -> str:
+    best = target.values[0]
+    errors = (found.float() - best.float()).abs() / (best.float().abs() + target.scale)
+    errors = errors.nan_to_num(torch.inf).masked_fill(right, -1.0)
+    index = first_false(errors != errors.max())
+    flaw = (
+        f"{right.numel() - int(right.count_nonzero())} of {right.numel()} values are wrong: "
+        f"{target.name}{index} is {found[tuple(index)].item():.6g}, not {best[tuple(index)].item():.6g}"
+    )
+    return flaw + " (if that is only rounding, give the workload an rtol and an atol)" * bool(errors.max() < 0.1)
 
 
 def _input_tolerance(tensor: Tensor) -> float:

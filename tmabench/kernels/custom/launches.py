@@ -5,6 +5,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -22,6 +23,12 @@ from tmabench.toolchain.triton_adapter import block_threads
 _Redirect = Callable[[Kernel, Mapping[str, Tensor]], None]
 
 _redirects: list[_Redirect] = []  # The last takes every `launch`.
+
+
+@dataclass
+class Rehearsal:
+    launched: bool = False
+    kernels: list[Kernel] = field(default_factory=list)  # Triton's only if they were compiled.
 
 
 def launch(kernel: Kernel, /, **tensors: Tensor) -> None:
@@ -55,15 +62,16 @@ def emulated(reachable: Sequence[Tensor] = (), every_config: bool = False) -> It
 
 
 @contextlib.contextmanager
-def rehearsed(compile: bool) -> Iterator[list[Kernel]]:
-    """No launch runs. With `compile`, each one's kernel joins the list, and so does each config of an autotuner."""
+def rehearsed(compile: bool) -> Iterator[Rehearsal]:
+    """No launch runs. With `compile`, each is compiled, and so is each config of an autotuner."""
     from triton.runtime import JITFunction
 
-    kernels: list[Kernel] = []
+    rehearsal = Rehearsal()
     compile_only = inspect.unwrap(JITFunction.run)
 
     @functools.wraps(compile_only)
     def run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        rehearsal.launched = True
         if not (compile or warmup):
             return None
         compiled = compile_only(function, *args, grid=grid, warmup=True, **kwargs)
@@ -71,15 +79,17 @@ def rehearsed(compile: bool) -> Iterator[list[Kernel]]:
             _check_fits(compiled)
             metadata = compiled.metadata
             shape = block_threads(compiled), metadata.shared
-            kernels.append(Kernel(compiled.asm["ptx"], metadata.name, *shape, cluster=(metadata.num_ctas, 1, 1)))
+            cluster = (metadata.num_ctas, 1, 1)
+            rehearsal.kernels.append(Kernel(compiled.asm["ptx"], metadata.name, *shape, cluster=cluster))
         return compiled
 
     def note(kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
         _bound(kernel, tensors)
-        kernels.append(kernel)
+        rehearsal.launched = True
+        rehearsal.kernels.append(kernel)
 
     with emulated_launches(every_config=compile), mock.patch.object(JITFunction, "run", run), _redirected(note):
-        yield kernels
+        yield rehearsal
 
 
 def _check_fits(compiled: Any) -> None:

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tmabench.hopper import Kernel
 from tmabench.kernels.config import Config
 from tmabench.kernels.custom.definition import Definition, Function, Inputs, call_by_name
-from tmabench.kernels.custom.launches import rehearsed
+from tmabench.kernels.custom.launches import Rehearsal, rehearsed
 from tmabench.kernels.custom.stand_in import Place, StandIn, standing_in
 from tmabench.kernels.custom.tuners import Pins, Tuning, combine, pinned
 from tmabench.kernels.keys import InputError
 
 Arguments = tuple[tuple[str, Any], ...]  # Of a workload's `inputs`.
 
+_NO_DATA = re.compile(r"\b[Mm]eta\b|fake impl")
 _MOST_TRIES = 200  # Configs to try before the function counts as broken.
 
 
@@ -70,11 +70,11 @@ def make_inputs(definition: Definition, arguments: Arguments, device: str) -> In
 @contextlib.contextmanager
 def rehearsing(
     definition: Definition, arguments: Arguments, place: Place, compile: bool
-) -> Iterator[tuple[Inputs, StandIn, list[Kernel]]]:
-    with rehearsed(compile) as kernels, standing_in(place) as stand_in:
+) -> Iterator[tuple[Inputs, StandIn, Rehearsal]]:
+    with rehearsed(compile) as rehearsal, standing_in(place) as stand_in:
         inputs = _kept_inputs(definition, arguments, place)
         stand_in.waited = False
-        yield inputs, stand_in, kernels
+        yield inputs, stand_in, rehearsal
 
 
 def widened(inputs: Inputs) -> Inputs:
@@ -90,7 +90,7 @@ _kept_inputs = functools.lru_cache(maxsize=2)(make_inputs)
 
 
 def _draw(definition: Definition, arguments: Arguments, configs: list[Mapping[str, Any]], place: Place) -> Sketch:
-    with rehearsing(definition, arguments, place, compile=False) as (inputs, stand_in, _):
+    with rehearsing(definition, arguments, place, compile=False) as (inputs, stand_in, rehearsal):
         if not inputs.tensors:
             raise InputError("its inputs must give one or more tensors")
         if not all(tensor.numel() for tensor in inputs.tensors) and (zeros := [k for k, v in arguments if v == 0]):
@@ -98,6 +98,8 @@ def _draw(definition: Definition, arguments: Arguments, configs: list[Mapping[st
         tuning = Tuning()
         with pinned({}, tuning):
             results = _first_results(definition.function, inputs, configs)
+        if place == "meta" and not rehearsal.launched:
+            raise NotImplementedError("on meta tensors a custom op runs its fake, which launches nothing")
         waits = stand_in.waited
     with rehearsed(compile=False), standing_in("meta") as stand_in:
         shapes = inputs.map(lambda tensor: tensor.to("meta"))
@@ -150,7 +152,7 @@ def _waits(function: Function, shapes: Inputs, stand_in: StandIn) -> bool:
 
 
 def _needs_data(error: Exception) -> bool:
-    about_meta = isinstance(error, RuntimeError | TypeError | ValueError) and re.search(r"\b[Mm]eta\b", str(error))
+    about_meta = isinstance(error, RuntimeError | TypeError | ValueError) and _NO_DATA.search(str(error))
     return bool(about_meta) or isinstance(error, NotImplementedError)
 
 

@@ -151,11 +151,11 @@ class UserWorkload(Workload[UserProblem]):
         """Those that a variant launches, on its own problem or another, compiled. Raises `BuildError`."""
         arguments = (on or problem).arguments
         try:
-            with rehearsing(self.definition, arguments, problem.sketch.place, compile=True) as (inputs, _, kernels):
+            with rehearsing(self.definition, arguments, problem.sketch.place, compile=True) as (inputs, _, seen):
                 self.run(problem, config, inputs, Tuning())
         except Exception as error:
             raise BuildError(self.source.explain(error)) from None
-        return list(dict.fromkeys(kernels))
+        return list(dict.fromkeys(seen.kernels))
 
     def is_valid(self, arguments: Arguments, config: Mapping[str, Value]) -> bool:
         if not (valid := self.definition.valid):
