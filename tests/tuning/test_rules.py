@@ -17,23 +17,27 @@ class Clock:
 
 def test_cases_share_the_time_less_a_last_round_and_pass_on_what_they_leave():
     budget = Budget(44, clock := Clock())
-    assert budget.deadline(4) == 110
+    assert budget.deadline(4)(1) == 110
     clock.now = 104
-    assert budget.deadline(3) == 116
+    assert budget.deadline(3)(1) == 116
+
+
+def test_more_devices_give_each_case_longer():
+    assert [Budget(44, Clock()).deadline(4)(devices) for devices in (2, 3, 4, 8)] == [120, 120, 140, 140]
 
 
 def test_a_slow_final_round_keeps_more_back_but_never_over_half():
     budget = Budget(60, Clock())
     budget.note_final_round(10)
-    assert budget.deadline(1) == 150
+    assert budget.deadline(1)(1) == 150
     budget.note_final_round(500)
-    assert budget.deadline(1) == 130
+    assert budget.deadline(1)(1) == 130
 
 
 def test_with_no_limit_the_time_never_runs_out():
     budget = Budget(None, clock := Clock())
     clock.now = 1e12
-    assert (budget.spent, budget.deadline(7)) == (False, math.inf)
+    assert (budget.spent, budget.deadline(7)(1)) == (False, math.inf)
 
 
 @pytest.mark.parametrize(

@@ -99,15 +99,19 @@ class _Run:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        for part in (*self.lanes, *self.boards.values()):
-            part.close()
+        for lane in self.lanes:
+            lane.close()
+        for board in self.boards.values():
+            board.close()
 
     def _start(self, name: str, work: Callable[..., None], *arguments: object) -> None:
         def report() -> None:
             try:
-                self._ended.put((name, work(*arguments)))
+                work(*arguments)
             except BaseException as error:
                 self._ended.put((name, error))
+            else:
+                self._ended.put((name, None))
 
         threading.Thread(target=report, name=f"tmabench {name}", daemon=True).start()
 

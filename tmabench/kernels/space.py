@@ -120,8 +120,10 @@ class Space:
         return [other for other in self._changes(config) if self.rejection(other) is None]
 
     def _allows(self, config: Config) -> bool:
-        knobs = self.backends.get(str(config.get("backend")), {})
-        return knobs.keys() == config.keys() and all(config[name] in knobs[name] for name in knobs)
+        knobs = self.backends.get(str(config.get("backend")))
+        return (
+            knobs is not None and knobs.keys() == config.keys() and all(config[name] in knobs[name] for name in knobs)
+        )
 
     def _every(self) -> list[Config]:
         if self._listed_configs is not None:

@@ -1,9 +1,8 @@
 """Hands a study's cases to the devices of one GPU model, and collects what became of each."""
 
-import math
 import threading
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tmabench.devices import Trial
@@ -122,7 +121,7 @@ class Board:
         budget, running = self._tester.budget, {turn.space.case for turn in self._turns}
         # Two entries may be one case with different settings. They share its trials, so they run in turn.
         while (place := next((p for p in self._queue if self._entries[p].case not in running), None)) is not None:
-            deadline = budget.deadline(math.ceil(len(self._queue) / max(1, len(self._lanes))))
+            deadline = self._deadline()
             self._queue.remove(place)
             entry = self._entries[place]
             if self._beginnings[place] == _MOST_BEGINNINGS:
@@ -137,6 +136,10 @@ class Board:
             self._outcomes[place] = Outcome(entry.case, reason=reason)
             self._changed.notify_all()
         return None
+
+    def _deadline(self) -> Callable[[], float]:
+        by_devices = self._tester.budget.deadline(len(self._queue))
+        return lambda: by_devices(len(self._lanes))
 
     def _neediest(self) -> Turn | None:
         needy = [turn for turn in self._turns if not turn.decided and turn.unasked > 0]

@@ -27,9 +27,13 @@ class Budget:
         kept_s = min(self._round_s, _MOST_KEPT_BACK * self._time_s)
         return self.started + self._time_s - kept_s - self.now()
 
-    def deadline(self, turns_left: int) -> float:
-        """When the search that begins now must end. What it doesn't use goes to those after it."""
-        return self.now() + self.searching_s / turns_left
+    def deadline(self, cases_left: int) -> Callable[[int], float]:
+        """When the search that begins now must end, by the number of devices, which may change while it runs.
+
+        What it doesn't use goes to those after it.
+        """
+        now, left_s = self.now(), self.searching_s
+        return lambda devices: now + left_s / math.ceil(cases_left / max(1, devices))
 
     def note_final_round(self, seconds: float) -> None:
         """Cached checks make some rounds cheap, so the guess rises at once and falls slowly."""

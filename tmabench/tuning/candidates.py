@@ -46,7 +46,8 @@ class ListedCandidates:
         farther = np.concatenate([near[0][1], *(rows for _, rows in near)])
         some = self._rng.choice(farther, _LISTED_NEAR) if len(farther) > _LISTED_NEAR else farther
         strangers = self._rng.integers(len(self._array), size=_LISTED_STRANGERS)
-        return self._array[np.concatenate([*(rows for rows, _ in near), some, strangers])]
+        points: Points = self._array[np.concatenate([*(rows for rows, _ in near), some, strangers])]
+        return points
 
     def _rows_near(self, point: Point) -> tuple[Points, Points]:
         """Those that differ in one knob, and those that differ in two."""
@@ -131,7 +132,9 @@ class Screen:
 
     def hopeful(self, candidates: Points, cutoff: float) -> Points:
         """Those not yet known to fail."""
-        return candidates[np.array([self._ratings.get(key, 0.0) < cutoff for key in self._designs(candidates)], bool)]
+        return candidates[
+            [row for row, key in enumerate(self._designs(candidates)) if self._ratings.get(key, 0) < cutoff]
+        ]
 
     def passing(self, candidates: Points, leader: Points, cutoff: float) -> Iterator[Point]:
         checks = 0

@@ -5,8 +5,10 @@ Calls go by `Client.run`, not as tasks: Dask would run a lost task again elsewhe
 
 import asyncio
 import functools
+import importlib.metadata
 import logging
 import threading
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from tmabench import __version__, devices
+from tmabench import devices
 from tmabench.devices import Device, DeviceError, Identity, Spent, Trial
 from tmabench.kernels import WORKLOADS, Case, Config, InputError, Variant
 from tmabench.toolchain import ToolchainError, versions
@@ -25,6 +27,7 @@ Choice = Literal["auto", "gpu", "model"]
 _CONNECT_S = 5.0
 _CHECK_EVERY_S = 0.5
 _PATIENCE_S = 30.0  # For a first worker, or for a nanny to start the last one again.
+_HANDOVER_S = 1.0  # For Dask to drop the lease of a run that has just ended.
 _LEASE_S = 60.0  # A worker's first task imports this package, perhaps from a network file system.
 
 
@@ -117,7 +120,7 @@ class _RemoteDevice(Device):
         return lambda: self._call("finish_round", case)
 
     def verify_all(self, variants: Iterable[Variant]) -> Iterator[Trial]:
-        return iter(self._call("verify", list(variants)))
+        yield from self._call("verify", list(variants))
 
     def restart(self) -> None:
         self._call("use", "restart")
@@ -141,7 +144,8 @@ class _RemoteDevice(Device):
 def _software() -> str:
     """All but the GPU that a stored trial's origin takes from this machine."""
     tools, source = versions(), next(iter(WORKLOADS.values())).source_hash
-    return f"tmabench {__version__} (kernels {source}), Triton {tools.triton} and ptxas {tools.ptxas}"
+    release = importlib.metadata.version("tmabench")
+    return f"tmabench {release} (kernels {source}), Triton {tools.triton} and ptxas {tools.ptxas}"
 
 
 # All below runs on a worker.
@@ -194,6 +198,8 @@ class _Lease:
     """A task's result, which Dask drops when its client lets go or dies. The device is closed then."""
 
     def __init__(self, name: str) -> None:
+        if _hosts:
+            time.sleep(_HANDOVER_S)
         if _hosts:
             raise DeviceError("another tmabench run is using it")
         _hosts[name] = _Host()

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 
 from tmabench.devices.estimate import estimate_ms
 from tmabench.kernels import Config, Variant
@@ -17,7 +18,7 @@ from tmabench.tuning.study import Entry
 class Turn:
     """It starts from the store alone, so a turn that lost a device is simply begun again."""
 
-    def __init__(self, tester: Tester, entry: Entry, strategy: Strategy, deadline: float) -> None:
+    def __init__(self, tester: Tester, entry: Entry, strategy: Strategy, deadline: Callable[[], float]) -> None:
         self.space, self.held = searched_space(entry, tester.device.identity)
         self.lanes = 0  # At work on it.
         self.decided = False  # Its search is over, and one lane holds its final round.
@@ -60,7 +61,7 @@ class Turn:
     def _expired(self) -> bool:
         """A case that has begun goes on until it has one result, or the whole run's time is spent."""
         budget = self._tester.budget
-        late = budget.now() >= self._deadline if self._passed else budget.spent and bool(self._costs_ms)
+        late = budget.now() >= self._deadline() if self._passed else budget.spent and bool(self._costs_ms)
         return late or self.abandoned
 
     def _ask(self) -> Variant | None:
