@@ -1,5 +1,6 @@
 """The winners: against their baselines, against the roofline, and as a table."""
 
+import json
 import shlex
 import statistics
 
@@ -10,7 +11,7 @@ from plotly.graph_objects import Figure
 from tmabench.charts import style
 from tmabench.charts.style import Part, axis, chart, empty, note, text
 from tmabench.charts.trials import config_text, rate_text, time_text, with_rates
-from tmabench.kernels import WORKLOADS
+from tmabench.kernels import WORKLOADS, spell
 from tmabench.results import TIE
 
 _MOST_BARS = 48
@@ -20,10 +21,7 @@ _NO_WINNERS = "There are none yet: tmabench tune finds them."
 def winner_table(trials: pd.DataFrame) -> pd.DataFrame:
     """Each case's winner on each GPU model, as last timed. `speedup` is the baseline's time over the winner's."""
     rows = _winners(trials)
-    rows["command"] = [
-        shlex.join(["tmabench", "tune", *case.split(), *(word for knob in config.split() for word in ("--set", knob))])
-        for case, config in zip(rows.case, rows.config, strict=True)
-    ]
+    rows["command"] = [_command(row) for row in rows.to_dict("records")]
     figures = ["time_ms", "estimate_ms", "baseline_ms", "speedup", "rate", "unit", "roofline"]
     return rows[["case", "gpu", "estimated", "status", *figures, "checked", "config", "command"]]
 
@@ -101,7 +99,17 @@ def _winners(trials: pd.DataFrame) -> pd.DataFrame:
     first = rows.groupby(["case", "gpu"], dropna=False, sort=False).ngroup()
     rows = rows.assign(first=first).drop_duplicates("first", keep="last").sort_values("first", ignore_index=True)
     config = pd.Series(map(config_text, rows.config), dtype=object)
-    return rows.assign(config=config, speedup=rows.baseline_ms / rows.cost_ms, roofline=rows.floor_ms / rows.cost_ms)
+    return rows.assign(
+        knobs=rows.config, config=config, speedup=rows.baseline_ms / rows.cost_ms, roofline=rows.floor_ms / rows.cost_ms
+    )
+
+
+def _command(row: Part) -> str:
+    workload, *problem = row["case"].split()
+    if not pd.isna(row["workload_file"]):
+        workload = f"{row['workload_file']}:{workload.rpartition(':')[2]}"
+    sets = [word for knob, value in json.loads(row["knobs"]).items() for word in ("--set", f"{knob}={spell(value)}")]
+    return shlex.join(["tmabench", "tune", workload, *problem, *sets])
 
 
 def _one_kind(trials: pd.DataFrame) -> pd.DataFrame:

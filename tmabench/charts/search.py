@@ -15,6 +15,7 @@ from tmabench.results.table import of_case
 _MOST_DOTS = 300
 _MOST_REASONS = 12
 _PANELS_ACROSS = 4
+_NO_KNOB = "all trials"
 _NO_TRIALS = "No search trial of this case has a time or an estimate."
 _STATUS_COLOURS = {"build-failed": style.GREY, "wrong": style.RED, "fault": "#d9622b", "timeout": "#8a4fbf"}
 
@@ -113,7 +114,7 @@ def heat_map(trials: pd.DataFrame, case: str | None = None, x: str = "stages", y
     }
     ticks = {"tickvals": list(range(len(best.columns))), "ticktext": list(map(text, best.columns)), "showgrid": False}
     return chart(
-        f"{y} by {x}",
+        x if y == _NO_KNOB else f"{y} by {x}",
         f"{subject(rows)}. The best trial in each cell; a blank has none.",
         [cells],
         max(150, 26 * len(best)),
@@ -192,11 +193,12 @@ def _best_by(trials: pd.DataFrame, case: str | None, x: str, y: str) -> tuple[pd
         y = "Tile (m x n x k)"
         knobs[y] = knobs.block_m + "x" + knobs.block_n + "x" + knobs.block_k
     # A user's own workload may have neither default, and then its knobs with the most values stand in.
-    spare = [name for name in knobs.nunique().sort_values(ascending=False).index if name not in (x, y)] * 2
-    x, y = (spare.pop(0) if name in ("stages", "box") and name not in knobs and spare else name for name in (x, y))
+    spare = [name for name in knobs.nunique().sort_values(ascending=False).index if name not in (x, y)]
+    knobs[_NO_KNOB], spare = "", [*spare, _NO_KNOB, _NO_KNOB]
+    x, y = (spare.pop(0) if name in ("stages", "box") and name not in knobs else name for name in (x, y))
     for name in x, y:
         if name not in knobs:
-            raise InputError(f"{rows.case.iloc[0]} has no knob {name}; {nearest(name, knobs.columns)}")
+            raise InputError(f"{rows.case.iloc[0]} has no knob {name}; {nearest(name, knobs.columns[:-1])}")
     best = rows.rate.groupby([knobs[y].rename("y"), knobs[x].rename("x")]).max().unstack()
     return rows, best.reindex(index=in_order(knobs[y]), columns=in_order(knobs[x])).dropna(how="all"), x, y
 

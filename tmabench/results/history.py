@@ -13,6 +13,7 @@ from tmabench.kernels import InputError
 from tmabench.results.accepts import Accept, read_accepts
 from tmabench.results.sheet import Sheet, column_key, read_numbers, read_sheet
 from tmabench.results.store import read_table
+from tmabench.results.table import as_columns
 
 # What may explain a change, and what people call it.
 CONTEXT = {
@@ -59,14 +60,14 @@ def read_history(path: Path) -> History:
 def _stored_rows(folder: Path) -> pd.DataFrame:
     table = read_table(folder, ["run", "timestamp", "phase", "device", "time_ms", "baseline_ms", *_TEXTS, *CONTEXT])
     timed = pc.and_(pc.equal(table["phase"], "bench"), pc.equal(table["device"], "gpu"))
-    rows: pd.DataFrame = table.filter(timed).to_pandas()
+    rows = pd.DataFrame(as_columns(table.filter(timed)))
     rows[_TEXTS] = rows[_TEXTS].fillna("")
-    rows["throttle_reasons"] = ["+".join(() if names is None else names) or "none" for names in rows.throttle_reasons]
+    rows["throttle_reasons"] = ["+".join(names) or "none" for names in rows.throttle_reasons]
     rows["order"] = pd.factorize(rows.run)[0]
     rows["date"] = pd.to_datetime(rows.timestamp, unit="s", utc=True)
     # Of a case that was timed twice in a run, a failure counts, or else the faster time.
     same = ["gpu", "protocol", "case", "run"]
-    rows["retimed"] = rows.duplicated(same, keep=False) & (rows.disturbed == "")
+    rows["retimed"] = rows.assign(calm=rows.disturbed == "").groupby(same).calm.transform("sum") > 1
     rows = rows.sort_values("time_ms", na_position="first", kind="stable").drop_duplicates(same)
     return rows.sort_values(["order", "timestamp"], ignore_index=True)
 

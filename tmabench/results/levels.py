@@ -20,6 +20,7 @@ SMALLEST = 0.03  # No smaller step is reported, however quiet the series.
 
 _RESTLESS = 0.065  # The smallest step in a job whose series often leave their limits.
 _SURPRISES = (0.008, 0.016)  # The shares of values outside their limits between which a job turns restless.
+_CALM_VALUES = 600  # Assumed before any are seen, so that a small job isn't called restless by chance.
 _WINDOW = 40
 _SIGMAS = 2.9
 _ABOVE_PEAK = 0.3  # Of the smallest step.
@@ -140,7 +141,7 @@ class Levels:
         """Real noise has long tails that no one series shows in a window. The job's series together do show them."""
         outside, count = int((among & (np.abs(excess) > self._own_limit)).sum()), int(among.sum())
         self._surprises.append((min(outside, max(1, count / 12)), count))  # A real slowdown may lift them all.
-        surprises, values = np.sum([(0, 200), *self._surprises], axis=0)
+        surprises, values = np.sum([(0, _CALM_VALUES), *self._surprises], axis=0)
         self._smallest = float(np.interp(surprises / values, _SURPRISES, (SMALLEST, _RESTLESS)))
 
     def _find_drifts(self, which: Flags) -> Flags:

@@ -23,6 +23,9 @@ from tmabench.kernels import InputError
 from tmabench.results.record import FORMAT, SCHEMA, Record
 
 _REQUIRED = frozenset({"format", "id", "run", "timestamp", "phase", "case", "config", "status"})
+# Most texts recur from row to row, and are read as codes into a list of the distinct ones.
+_CODED = [f.name for f in SCHEMA if f.type == pa.string() and f.name not in ("id", "ptx_hash", "cubin_hash")]
+_READ = pa.schema([f.with_type(pa.dictionary(pa.int32(), f.type)) if f.name in _CODED else f for f in SCHEMA])
 
 
 class StoreError(InputError):
@@ -90,7 +93,7 @@ def read_table(folder: Path, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
     # A listing misses a run, or names a file that is gone, if the run is compacted meanwhile. The next one has it.
     while unread := [path for path in _list(folder) if path not in tables]:
         tables |= {path: _read_file(path).select(names) for path in unread}
-    table = pa.concat_tables([SCHEMA.empty_table().select(names), *tables.values()])
+    table = pa.concat_tables([_READ.empty_table().select(names), *tables.values()])
     _, first = np.unique(pc.dictionary_encode(table["id"].combine_chunks()).indices.to_numpy(), return_index=True)
     order = first[np.argsort(table["timestamp"].to_numpy()[first], kind="stable")]
     # Runs seldom overlap, so long stretches are in order already, and slices of them cost no memory.
@@ -118,22 +121,32 @@ def _list(folder: Path) -> list[Path]:
 
 def _read_file(path: Path) -> pa.Table:
     try:
-        return _read_lines(path) if path.suffix == ".jsonl" else _read_parquet(path)
+        return _read_lines(path).cast(_READ) if path.suffix == ".jsonl" else _read_parquet(path)
     except FileNotFoundError:
         pass
     except StoreError:
         raise
     except (OSError, ValueError, TypeError, pa.ArrowException) as error:
         warnings.warn(f"{path} is damaged or isn't tmabench's, and was left out: {error}", StoreWarning, stacklevel=2)
-    return SCHEMA.empty_table()
+    return _READ.empty_table()
 
 
 def _read_lines(path: Path) -> pa.Table:
     *lines, _torn = path.read_bytes().split(b"\n")
     rows = [row for line in lines if (row := _parse(path, line))]
+    if (table := _typed(rows)) is None:
+        rows = [row for row in rows if _typed([row]) is not None]
+        table = _typed(rows)
     if damaged := sum(bool(line.strip()) for line in lines) - len(rows):
         warnings.warn(f"{path} has {damaged} damaged line(s), which were left out", StoreWarning, stacklevel=2)
-    return pa.Table.from_pylist(rows, SCHEMA)
+    return table
+
+
+def _typed(rows: list[dict[str, Any]]) -> pa.Table | None:
+    try:
+        return pa.Table.from_pylist(rows, SCHEMA)
+    except (pa.ArrowException, OverflowError):
+        return None
 
 
 def _parse(path: Path, line: bytes) -> dict[str, Any] | None:
@@ -148,15 +161,17 @@ def _parse(path: Path, line: bytes) -> dict[str, Any] | None:
 
 
 def _read_parquet(path: Path) -> pa.Table:
-    with pq.ParquetFile(path, page_checksum_verification=True) as file:
+    metadata = pq.read_metadata(path)
+    coded = set(_CODED) & set(metadata.schema.names)
+    with pq.ParquetFile(path, metadata=metadata, read_dictionary=coded, page_checksum_verification=True) as file:
         table = file.read()
     present = set(table.column_names)
     if "format" in present:
         check_format(path, pc.max(table["format"]).as_py())
     if missing := [name for name in sorted(_REQUIRED) if name not in present or table[name].null_count]:
         raise ValueError(f"it lacks {', '.join(missing)}")
-    columns = [table[f.name].cast(f.type) if f.name in present else pa.nulls(len(table), f.type) for f in SCHEMA]
-    return pa.table(columns, schema=SCHEMA)
+    columns = [table[f.name].cast(f.type) if f.name in present else pa.nulls(len(table), f.type) for f in _READ]
+    return pa.table(columns, schema=_READ)
 
 
 def check_format(path: Path, found: object) -> None:

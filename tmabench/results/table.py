@@ -5,12 +5,18 @@ import json
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tmabench.results.store import StoreError, read_table
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_BATCH = 20_000  # Configs taken apart at once.
 
 
 def load_results(folder: str | os.PathLike[str] = "results/local") -> "pd.DataFrame":
@@ -20,12 +26,69 @@ def load_results(folder: str | os.PathLike[str] = "results/local") -> "pd.DataFr
     """
     import pandas as pd
 
-    trials: pd.DataFrame = read_table(Path(folder)).to_pandas()
-    trials["timestamp"] = pd.to_datetime(trials["timestamp"], unit="s", utc=True)
-    codes, configs = pd.factorize(trials["config"])
-    knobs = pd.DataFrame([json.loads(config) for config in configs], dtype=object).convert_dtypes()
-    knobs = knobs.rename(columns=lambda name: f"knob_{name}" if name in trials else name)
-    return pd.concat([trials, knobs.take(codes).reset_index(drop=True)], axis="columns")
+    table = read_table(Path(folder).expanduser())
+    configs = table["config"].combine_chunks()
+    table = table.set_column(table.schema.get_field_index("config"), "config", configs)
+    pa.default_memory_pool().release_unused()
+    columns = as_columns(table)
+    del table
+    pa.default_memory_pool().release_unused()
+    columns["timestamp"] = pd.to_datetime((columns["timestamp"] * 1e6).astype("int64"), unit="us", utc=True)
+    for name, column in _knobs(configs).items():
+        columns[f"knob_{name}" if name in columns else name] = column
+    return pd.DataFrame(columns, copy=False)
+
+
+def as_columns(table: pa.Table) -> "dict[str, pd.Series[Any]]":
+    """Rows with the same text, or list of texts, share one object."""
+    import pandas as pd
+
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        listed = column.type == pa.list_(pa.string())
+        if not listed and not pa.types.is_dictionary(column.type):
+            columns[name] = column.to_pandas()
+            continue
+        coded = (pc.binary_join(column, "\0").dictionary_encode() if listed else column).combine_chunks()
+        values = [*coded.dictionary.to_pylist(), None]
+        if listed:
+            values = [tuple(value.split("\0")) if value else () for value in values]
+        rows = np.fromiter(values, object)[coded.indices.fill_null(-1).to_numpy()]
+        columns[name] = pd.Series(rows, dtype=object, copy=False)
+    return columns
+
+
+def _knobs(configs: pa.DictionaryArray) -> "dict[str, pd.Series[Any]]":
+    """Configs are many and their settings few, so each distinct setting is parsed once."""
+    import pandas as pd
+
+    values: dict[str, list[object]] = {}
+    places: dict[str, Any] = {}  # For each knob, each config's place in its values.
+    for start in range(0, len(configs.dictionary), _BATCH):
+        lists = _settings(configs.dictionary[start : start + _BATCH])
+        settings, owners = lists.flatten().dictionary_encode(), lists.value_parent_indices().to_numpy()
+        which = settings.indices.to_numpy()
+        order = np.argsort(which.astype(np.min_scalar_type(len(settings.dictionary))), kind="stable")
+        groups = np.split(start + owners[order], np.cumsum(np.bincount(which)))
+        for setting, group in zip(settings.dictionary.to_pylist(), groups, strict=False):
+            for name, value in json.loads(f'{{"{setting}}}' if setting else "{}").items():
+                if name not in values:
+                    values[name], places[name] = [None], np.zeros(len(configs.dictionary), np.int32)
+                places[name][group] = len(values[name])
+                values[name].append(value)
+    rows, columns = configs.indices.to_numpy(), {}
+    for name, own in values.items():
+        typed = pd.Series(own, dtype=object)
+        typed = typed if any(isinstance(value, str) for value in own) else typed.convert_dtypes()
+        columns[name] = pd.Series(typed.array.take(places[name][rows]), dtype=typed.dtype, copy=False)
+    return columns
+
+
+def _settings(configs: pa.Array) -> pa.ListArray:
+    """`{"a":1,"b":"x"}` gives `a":1` and `b":"x"`. A text that ends in a comma is escaped first."""
+    for end in ",}":
+        configs = pc.replace_substring(configs, f',"{end}', f'\\u002c"{end}')
+    return pc.split_pattern(pc.binary_slice(configs.view(pa.binary()), 2, -1).view(pa.string()), ',"')
 
 
 def load_some(folder: Path, case: str | None = None) -> "pd.DataFrame":

@@ -78,9 +78,14 @@ class Played:
 def play(history: History) -> Played:
     if history.rows.empty:
         return Played(history.rows, Judgement([]))
-    groups = history.rows.groupby(["gpu", "protocol"], sort=False)
-    rows = pd.concat([_replay(own, history.accepts) for _, own in groups]).sort_index()
+    rows = replay(history)
     return Played(rows, _judge(rows, history.accepts))
+
+
+def replay(history: History) -> pd.DataFrame:
+    """The rows of `Played`, for a history that has any."""
+    groups = history.rows.groupby(["gpu", "protocol"], sort=False)
+    return pd.concat([_replay(own, history.accepts) for _, own in groups]).sort_index()
 
 
 def _judge(rows: pd.DataFrame, accepts: Sequence[Accept]) -> Judgement:

@@ -1,0 +1,64 @@
+"""The notebooks and the commands that read results, with Triton, the CUDA bindings and Torch absent."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.results.invented import eventful
+
+ROOT = Path(__file__).parents[2]
+NOTEBOOKS = sorted((ROOT / "dashboards").glob("*.ipynb"))
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """What `make tune` leaves where there is no GPU, from fewer trials, and a GPU's history."""
+    tuned, measured = tmp_path_factory.mktemp("tuned"), tmp_path_factory.mktemp("measured")
+    options = ["--device", "model", "--trials", "4", "--results", tuned]
+    subprocess.run([sys.executable, "-m", "tmabench", "tune", ROOT / "configs/quickstart.toml", *options], check=True)
+    eventful(measured)
+    return {"tuned": tuned, "measured": measured}
+
+
+@pytest.fixture
+def as_on_a_mac(folders, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(triton=None, cuda=None, torch=None)\n")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT)]))
+    assert subprocess.run([sys.executable, "-c", "import triton"], capture_output=True, check=False).returncode
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_on_estimates_and_draws_on_measurements(as_on_a_mac, folders, path):
+    notebook = nbformat.read(path, 4)
+    cells = notebook.cells
+    assert not any(cell.get("outputs") for cell in cells)
+    notebook.cells = []
+    for kind, folder in folders.items():
+        notebook.cells.append(nbformat.v4.new_code_cell(f"import os; os.environ['TMABENCH_RESULTS'] = {str(folder)!r}"))
+        notebook.cells += [
+            nbformat.v4.new_code_cell(c.source, metadata={"on": kind}) for c in cells if c.cell_type == "code"
+        ]
+    NotebookClient(notebook, timeout=300).execute()
+    drawn = {kind: [] for kind in folders}
+    for cell in notebook.cells:
+        for output in cell.outputs:
+            assert output.get("name") != "stderr", output
+            if figure := output.get("data", {}).get("application/vnd.plotly.v1+json"):
+                drawn[cell.metadata["on"]].append(bool(figure["data"]))
+    assert len(drawn["tuned"]) == len(drawn["measured"]) >= 2
+    assert all(drawn["measured"])
+    assert sum(drawn["tuned"]) >= (0 if path.stem == "nightly" else 4)
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [("regress {measured}", 5), ("regress {tuned}", 2), ("report {tuned}", 0), ("results {measured} --winners", 0)],
+)
+def test_commands_that_read_results_need_no_toolchain(as_on_a_mac, folders, tmp_path, line, status):
+    words = [word.format(**folders) for word in line.split()]
+    assert subprocess.run([sys.executable, "-m", "tmabench", *words], cwd=tmp_path, check=False).returncode == status
