@@ -98,10 +98,24 @@ def test_what_is_unknown_is_unsupported_with_its_line_even_if_never_reached(text
 
 
 def test_an_endless_loop_hits_the_step_limit():
-    program = Program("FOREVER: bra FOREVER;\n")
-    with pytest.raises(KernelFault, match="step limit of 50,000") as caught:
-        program.run(step_limit=50_000)
+    program = Program("FOREVER: add.u32 %r0, %r0, 1; bra FOREVER;\n")
+    with pytest.raises(KernelFault, match="step limit of 300,000") as caught:
+        program.run(step_limit=300_000)
     assert (caught.value.kind, caught.value.line) == ("deadlock", program.line("FOREVER"))
+
+
+def test_a_spin_that_changes_nothing_is_caught_long_before_the_step_limit():
+    spin = "SPIN: ld.volatile.global.u32 %r1, [%out]; setp.eq.u32 %p0, %r1, 0; @%p0 bra SPIN;\n"
+    program = Program(first(spin) + SYNC)
+    with pytest.raises(KernelFault, match="never ends: it changes nothing") as caught:
+        program.run(step_limit=300_000)
+    assert (caught.value.kind, caught.value.line) == ("deadlock", program.line("SPIN"))
+
+
+def test_a_loop_that_counts_only_in_memory_is_not_taken_for_a_spin():
+    count = "ld.global.u32 %r1, [%out]; add.u32 %r1, %r1, 1; st.global.u32 [%out], %r1; setp.lt.u32 %p0, %r1, 5000;"
+    body = f"NEXT: {count} {'mov.u32 %r1, 0; ' * 45} @%p0 bra NEXT;\n"
+    assert Program(body, threads=32).run().out[0, 0, 0] == 5000
 
 
 def test_a_grid_too_large_is_refused_before_it_runs_with_a_size_that_would_do():

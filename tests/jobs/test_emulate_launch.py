@@ -45,7 +45,7 @@ def test_a_store_past_the_end_names_the_tensor_and_the_python_line():
 
 @triton.jit
 def peek(x):
-    return tl.load(x + 5) * 2
+    return tl.load(x + 5)
 
 
 @triton.jit

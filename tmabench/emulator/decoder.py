@@ -38,6 +38,9 @@ class Instruction:
     reads: tuple[int, ...] = ()  # Rows of the register file.
     writes: tuple[int, ...] = ()
     is_copy: bool = False  # A `mov` between registers, whole or in parts.
+    pure: bool = False  # It only computes registers from registers, and so can neither fault nor wait.
+    run: tuple[Step, ...] = ()  # The steps of the unguarded pure instructions from here on, and
+    run_reads: tuple[int, ...] = ()  # all that they read.
 
 
 class Decoder:

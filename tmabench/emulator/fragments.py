@@ -26,7 +26,7 @@ def numbers(data: Array, type: str) -> Array:
     if type == "bf16":
         return data.view(ml_dtypes.bfloat16).astype(np.float32)
     if type == "tf32":
-        return (data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+        return np.asarray(data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
     values: Array = _BYTE_VALUES[type].take(data)
     return values
 

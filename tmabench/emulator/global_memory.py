@@ -34,8 +34,7 @@ class GlobalMemory:
             else:
                 bounds.append([region.address, end])
         self.spans = [
-            Span(start, np.frombuffer((ctypes.c_uint8 * (end - start)).from_address(start), np.uint8))
-            for start, end in bounds
+            Span(start, np.asarray((ctypes.c_uint8 * (end - start)).from_address(start))) for start, end in bounds
         ]
         self.spans.append(Span(MODULE_DATA, _module_data(program)))
         self.starts = [span.start for span in self.spans]

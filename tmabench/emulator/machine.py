@@ -1,20 +1,19 @@
-"""The emulated chip for one launch: it checks the launch, starts clusters as others end, and schedules their warps."""
+"""The emulated chip for one launch: it checks the launch, and schedules warps and copies."""
 
 import math
 import random
-import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tmabench.emulator.block import Cluster
 from tmabench.emulator.clocks import Access
 from tmabench.emulator.copies import Flight
 from tmabench.emulator.faults import KernelFault, LaunchTooLarge
 from tmabench.emulator.global_memory import GlobalMemory
 from tmabench.emulator.layout import WINDOWS
 from tmabench.emulator.program import Program
+from tmabench.emulator.residents import Residents
 from tmabench.hopper import Capacity, Kernel, Launch, TensorMap
 from tmabench.hopper.limits import REGISTERS_PER_SM, WARP, ceil_div, require
 
@@ -27,9 +26,6 @@ BYTES_LIMIT = 64 << 20  # Of all the launch's tensors.
 
 _TURN = 2000  # Steps that a warp runs before the others get a turn.
 _TIMEOUTS = 64  # Times that every `try_wait` fails, with nothing else happening, before it is a deadlock.
-_PATIENCE = 50_000  # Steps in which no cluster ends, after which more start: these may be spinning on those.
-_MOST_BLOCKS = 132  # That are then resident, one for each of an H100's SMs.
-_POLLING = re.compile(r"^atom|^ld.*\.(volatile|acquire|relaxed|cv|cg)")  # What a block can wait for another with.
 _WARP_START = 100  # What starting a warp costs, in steps.
 
 
@@ -73,10 +69,7 @@ class Machine:
         self.steps = 0
         self.bank_conflicts = 0
         self._undefined: KernelFault | None = None
-        self._resident: list[Cluster] = []
-        self._started = self._changed_at = 0
-        self._room = self.capacity.clusters
-        self._polls = any(_POLLING.search(each.opcode) for each in program.code)
+        self._residents = Residents(self)
         self._warnings: dict[str, str] = {}
 
     def _check_shapes(self) -> tuple[int, ...]:
@@ -99,7 +92,7 @@ class Machine:
         block_steps = ceil_div(self.kernel.threads, WARP) * (len(self.program.code) + _WARP_START)
         most = max(self.step_limit, STEP_LIMIT) // block_steps
         if blocks > most:
-            raise self._too_many_blocks(most)
+            raise self.too_many_blocks(most)
         size = sum(region.size_bytes for region in set(self.launch.regions))
         if size > BYTES_LIMIT * max(1, self.step_limit // STEP_LIMIT):
             raise LaunchTooLarge(
@@ -138,6 +131,7 @@ class Machine:
     def postpone(self, fault: KernelFault) -> None:
         """An undefined output is often a read that came too early. If its write turns up, the race says more."""
         self._undefined = self._undefined or fault
+        self._residents.start_no_more()
 
     def run(self) -> Report:
         try:
@@ -152,7 +146,7 @@ class Machine:
 
     def _run(self) -> None:
         timeouts, progress = 0, -1
-        while warps := self._resident_warps():
+        while warps := self._residents.warps():
             if self._round(warps) or self._land(warps):
                 continue
             timeouts, progress = (timeouts + 1 if progress == self.progress else 0), self.progress
@@ -160,28 +154,7 @@ class Machine:
         while self.in_flight:
             self.in_flight.pop(0).land()
 
-    def _resident_warps(self) -> list["Warp"]:
-        """Starts clusters in place of those that have ended."""
-        running = [cluster for cluster in self._resident if not all(block.finished for block in cluster.blocks)]
-        total, size = math.prod(self.clusters), self.kernel.cluster_size
-        if len(running) < len(self._resident):
-            self._changed_at = self.steps
-            self._check_pace(total)
-        elif self._polls and self.steps - self._changed_at > _PATIENCE:
-            self._changed_at, self._room = self.steps, min(2 * self._room, _MOST_BLOCKS // size)
-        while len(running) < self._room and self._started < total and not self._undefined:
-            running.append(Cluster(self, self._started))
-            self._started += 1
-        self._resident = running
-        return [warp for cluster in running for warp in cluster.warps if warp.paths]
-
-    def _check_pace(self, clusters: int) -> None:
-        """The first blocks to end show what the rest will cost. Blocks differ, so it allows for twice too much."""
-        most = self.step_limit * self._started // max(1, self.steps)
-        if clusters > 2 * most:
-            raise self._too_many_blocks(most * self.kernel.cluster_size)
-
-    def _too_many_blocks(self, most: int) -> LaunchTooLarge:
+    def too_many_blocks(self, most: int) -> LaunchTooLarge:
         blocks = math.prod(self.launch.grid)
         message = f"{blocks:,} blocks are too many to emulate: use a grid of at most {most:,}"
         return LaunchTooLarge(self.program.entry.line, message)

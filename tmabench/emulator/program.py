@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from tmabench.emulator.lanes import UNDEFINED, Array
 from tmabench.emulator.layout import ROW_BYTES, Layout, typed
 from tmabench.emulator.syntax import Entry, integer, parse
 from tmabench.emulator.warpgroup import watch_registers
+
+_LONGEST_RUN = 32
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,16 @@ class Program:
         return f"PTX line {line} ({source})" if source else f"PTX line {line}"
 
 
+def _join_runs(code: list[Instruction]) -> None:
+    """Most instructions are plain arithmetic, which a warp can run with no bookkeeping between one and the next."""
+    for instruction, following in reversed(list(pairwise(code))):
+        if instruction.pure and not instruction.guard:
+            instruction.run, instruction.run_reads = (instruction.step,), instruction.reads
+            if len(following.run) < _LONGEST_RUN:
+                instruction.run += following.run
+                instruction.run_reads += following.run_reads
+
+
 @lru_cache(maxsize=16)
 def load(ptx: str, name: str) -> Program:
     entry = parse(ptx, name)
@@ -35,6 +48,7 @@ def load(ptx: str, name: str) -> Program:
     code = [instructions.decode(Decoder(statement, layout)) for statement in entry.statements]
     code.append(Instruction(code[-1].line if code else entry.line, "ret", leave))
     watch_registers(code)
+    _join_runs(code)
 
     registers = np.full((layout.rows, ROW_BYTES), 0xFF, np.uint8)
     poison = [UNDEFINED] * layout.rows

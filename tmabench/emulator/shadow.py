@@ -39,7 +39,7 @@ class Shadow:
         """Checks and notes an access to these units of `size` bytes."""
         if size < self.cell_bytes:
             self.cells, self.cell_bytes = np.repeat(self.cells, self.cell_bytes // size), size
-        table = self.cells.reshape(-1, size // self.cell_bytes)
+        table = self.cells if size == self.cell_bytes else self.cells.reshape(-1, size // self.cell_bytes)
         found = table.take(units, axis=0)
         ids = _distinct(found)
         successors: dict[History, int] = {}
@@ -48,7 +48,7 @@ class Shadow:
             try:
                 history = self._follow(self.histories[id], access, clock, unchanged, found, id)
             except Conflict as conflict:
-                unit, cell = np.argwhere(found == id)[0]
+                unit, cell = np.argwhere(found.reshape(len(units), -1) == id)[0]
                 raise self._fault(conflict, access, int(units[unit] * size + cell * self.cell_bytes)) from None
             if history not in successors:
                 successors[history] = len(self.histories)
@@ -79,7 +79,8 @@ class Shadow:
             else:
                 raise Conflict("race", write, write.route.value)
         if not access.writes:
-            return History(history.writes, (*(read for read in history.reads if read.actor != access.actor), access))
+            actor = access.actor
+            return History(history.writes, (*[read for read in history.reads if read.actor != actor], access))
         for read in history.reads:
             if not clock.knows(read.actor, read.time):
                 raise Conflict("race", read, read.route.value)
@@ -101,6 +102,9 @@ class Shadow:
 
 
 def _distinct(found: Array) -> list[int]:
+    data = found.tobytes()
+    if data == data[: found.itemsize] * found.size:
+        return [found.item(0)]
     flat = found.ravel()
     if len(flat) > 128:
         flat = np.append(flat[:-1][flat[:-1] != flat[1:]], flat[-1])

@@ -1,5 +1,6 @@
 """A block's shared memory: its bytes, which of them are undefined, and its banks."""
 
+from collections import Counter
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,7 +31,7 @@ class Footprint(NamedTuple):
     conflicts: int
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=16384)
 def footprints(addresses: bytes, size: int, lanes: int) -> tuple[Footprint, ...]:
     """Splits an access by block. Loops repeat their addresses, so this is worked out once for each."""
     values = np.frombuffer(addresses, np.int64)
@@ -50,12 +51,9 @@ def _conflicts(offsets: list[int], lanes: list[int], size: int) -> int:
     """A wavefront serves the lanes that could fill 128 bytes, and one word from each of the 32 banks."""
     width = max(size, 4)
     group = 128 // width
-    words: dict[tuple[int, int], set[int]] = {}
-    for lane, offset in zip(lanes, offsets, strict=True):
-        words.setdefault((lane // group, offset // width % group), set()).add(offset // width)
-    wavefronts: dict[int, int] = {}
-    for (phase, _), bank in words.items():
-        wavefronts[phase] = max(wavefronts.get(phase, 0), len(bank))
+    words = {(lane // group, offset // width) for lane, offset in zip(lanes, offsets, strict=True)}
+    banks = Counter([(phase, word % group) for phase, word in words])
+    wavefronts = {phase: count for (phase, _), count in reversed(banks.most_common())}
     return sum(wavefronts.values()) - len(wavefronts)
 
 
@@ -128,7 +126,7 @@ class SharedMemory:
 
     def _end_barriers(self, access: Access, clock: Clock, units: Array, size: int) -> None:
         low, high = self._barrier_span
-        for unit in units[(units >= low // size) & (units * size < high)].tolist():
+        for unit in units[(units >= low // size) & (units < -(-high // size))].tolist():
             for offset in range(unit * size // 8 * 8, (unit + 1) * size, 8):
                 barrier = self.block.mbarriers.get(offset)
                 if barrier and not barrier.ended_by:

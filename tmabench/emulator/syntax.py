@@ -12,6 +12,7 @@ from tmabench.emulator.faults import Unsupported
 _NAME = r"[A-Za-z_$%][\w$]*"
 _PLACE = r"\d{1,9}[ \t]+\d{1,9}[ \t]+\d{1,9}"  # A file, a line and a column.
 _CALLER = re.compile(r"@\[ ([^@\]]+:\d+):\d+ \]")  # Triton 3.6 names the outermost caller only in a comment.
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?(?:// end inline asm|\Z)", re.DOTALL)
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _FILE = re.compile(r'\.file\s+(\d{1,9})\s+"([^"\n]*)"')
 _PIECE = re.compile(
@@ -121,6 +122,8 @@ def parse(ptx: str, name: str) -> Entry:
 
 class _Parser:
     def __init__(self, ptx: str) -> None:
+        # Inside inline assembly, LLVM counts the assembly's own lines on from the source line.
+        ptx = _INLINE_ASSEMBLY.sub(lambda block: re.sub(r"\.loc\s.*", "", block[0]), ptx)
         self.text = _COMMENT.sub(lambda m: m[0] if m[0][0] == '"' else " " + "\n" * m[0].count("\n"), ptx)
         self.newlines = [match.start() for match in re.finditer("\n", self.text)]
         self.lines = ptx.split("\n")

@@ -156,6 +156,13 @@ class Warp:
         pc, active, steps = path.pc, path.lanes, 0
         while True:
             instruction = self.current = code[pc]
+            if (run := instruction.run) and not others:
+                if loading and not loading.keys().isdisjoint(instruction.run_reads):
+                    order.use(instruction.run_reads)
+                for step in run:
+                    step(self, active)
+                pc, steps = pc + len(run), steps + len(run)
+                continue
             lanes = active
             steps += 1
             if instruction.guard:

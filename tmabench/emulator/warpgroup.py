@@ -149,18 +149,18 @@ class Warpgroup:
             if not any(map(any, poison)):
                 return values, None
             flags = np.array([[lanes_of(poisoned_lanes(each)).mask for each in warp] for warp in poison], np.uint32)
-            return values, fragments.a_rows(flags).any(axis=1)
+            return values, fragments.a_rows(flags).max(axis=1) != 0
         chunks = self._chunks(wgmma, operand)[0]
         data, undefined = self.block.shared.load(chunks, CHUNK, wgmma.access)
         values = fragments.numbers(data.reshape(len(chunks), -1), type)
         if form.mn_major[operand]:
-            return values.T, None if undefined is None else undefined.reshape(16, -1, 2).any(axis=(0, 2))
-        return values, None if undefined is None else undefined.any(axis=(1, 2))
+            return values.T, None if undefined is None else undefined.reshape(16, -1, 2).max(axis=(0, 2))
+        return values, None if undefined is None else undefined.max(axis=(1, 2))
 
     def _poison(self, rows: list[int], undefined: Array | None, *, keep: bool) -> None:
         flags = None
         if undefined is not None:
-            flags = fragments.accumulator_values(undefined).reshape(4, len(rows), -1, 32).any(axis=2)
+            flags = fragments.accumulator_values(undefined).reshape(4, len(rows), -1, 32).max(axis=2)
         for index, warp in enumerate(self.warps):
             poison = warp.poison
             for position, row in enumerate(rows if poison else ()):
@@ -279,7 +279,7 @@ def watch_registers(code: list[Instruction]) -> None:
     watched.update(row for each in code if each.opcode.startswith("wgmma.mma_async") for row in each.reads)
     for instruction in others:
         if not watched.isdisjoint(instruction.reads + instruction.writes):
-            instruction.step = _watched(instruction)
+            instruction.step, instruction.pure = _watched(instruction), False
 
 
 def _watched(instruction: Instruction) -> Step:

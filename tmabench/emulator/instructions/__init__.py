@@ -23,6 +23,7 @@ _MODULES = (atomics, bulk, calls, collective, control, convert, integer, matrix,
 _DECODERS: dict[str, Callable[[Decoder], Step]] = {
     name: decoder for module in _MODULES for name, decoder in module.DECODERS.items()
 }
+_PURE = {*convert.DECODERS, *integer.DECODERS, *moves.DECODERS}
 
 
 def decode(d: Decoder) -> Instruction:
@@ -30,4 +31,6 @@ def decode(d: Decoder) -> Instruction:
     decoder = (floating.DECODERS if floats else _DECODERS).get(d.name)
     if not decoder:
         raise d.unsupported("this instruction is not emulated")
-    return d.finish(decoder(d))
+    instruction = d.finish(decoder(d))
+    instruction.pure = floats or d.name in _PURE
+    return instruction

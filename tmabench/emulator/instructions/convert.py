@@ -10,7 +10,7 @@ import numpy as np
 from tmabench.emulator.decoder import Decoder, Step
 from tmabench.emulator.instructions.lanewise import Function, lanewise
 from tmabench.emulator.instructions.poison import moved
-from tmabench.emulator.instructions.rounding import MODES, flush, narrow, saturate
+from tmabench.emulator.instructions.rounding import MODES, flush, limits, narrow, saturate
 from tmabench.emulator.lanes import Array, Lanes, spread
 from tmabench.emulator.layout import DTYPES
 
@@ -53,7 +53,7 @@ def _to_float(d: Decoder, dtype: np.dtype[Any], source: str) -> Function:
     whole, mode = d.take(*_WHOLE), d.take(*MODES) or "rn"
     ftz, sat, relu, finite = d.flag("ftz"), d.flag("sat"), d.flag("relu"), d.flag("satfinite")
     wide = np.float64 if source in _INTEGERS or source == "f64" else np.float32
-    largest = float(ml_dtypes.finfo(dtype).max)
+    largest = float(limits(dtype).max)
 
     def convert(values: Array) -> Array:
         values = values.astype(wide, copy=False)
@@ -75,13 +75,13 @@ def _to_float(d: Decoder, dtype: np.dtype[Any], source: str) -> Function:
 
 def _to_integer(d: Decoder, dtype: np.dtype[Any]) -> Function:
     """It always saturates, and NaN gives 0."""
-    whole, ftz, limits = _WHOLE[d.need(*_WHOLE)], d.flag("ftz"), np.iinfo(dtype)
+    whole, ftz, span = _WHOLE[d.need(*_WHOLE)], d.flag("ftz"), np.iinfo(dtype)
     d.take("sat")
 
     def convert(values: Array) -> Array:
         rounded = whole((flush(values) if ftz else values).astype(np.float64))
-        inside = np.where(np.isnan(rounded), 0, np.maximum(rounded, limits.min)).astype(dtype)
-        return np.where(rounded >= limits.max, dtype.type(limits.max), inside)
+        inside = np.where(np.isnan(rounded), 0, np.maximum(rounded, span.min)).astype(dtype)
+        return np.where(rounded >= span.max, dtype.type(span.max), inside)
 
     return convert
 

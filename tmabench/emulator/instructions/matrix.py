@@ -113,9 +113,9 @@ def _mma(d: Decoder) -> Step:
 
     def poison_of_results(poison: list[int]) -> list[int]:
         flags = np.array([lanes_of(poisoned_lanes(each)).mask for each in poison], np.uint32)
-        bad_rows = fragments.a_rows(flags[None, :b_start]).any(axis=1)
+        bad_rows = fragments.a_rows(flags[None, :b_start]).max(axis=1) != 0
         bad: Array = bad_rows[:, None] | fragments.b_rows(flags[b_start:c_start]).any(axis=1)
-        fresh = fragments.accumulator_values(bad).reshape(count, -1, 32).any(axis=1)
+        fresh = fragments.accumulator_values(bad).reshape(count, -1, 32).max(axis=1)
         return [bits_of(each) * PLANES[4] | old for each, old in zip(fresh, poison[c_start:], strict=True)]
 
     def step(warp: "Warp", lanes: Lanes) -> None:

@@ -12,6 +12,8 @@ from tmabench.emulator.lanes import Array
 
 MODES = ("rn", "rz", "rm", "rp")
 
+limits: Callable[[np.dtype[Any]], Any] = ml_dtypes.finfo
+
 
 def _to_odd(rounded: Array, error: Array) -> Array:
     """Moves an inexact, even result toward the truth, so that rounding it again equals rounding once."""
@@ -60,7 +62,7 @@ def exactly(function: Callable[..., Any], mode: str) -> Callable[..., Array]:
 
 def flush(values: Array) -> Array:
     """`.ftz`: a subnormal becomes a zero of its sign."""
-    tiny = np.abs(values) < ml_dtypes.finfo(values.dtype).smallest_normal
+    tiny = np.abs(values) < limits(values.dtype).smallest_normal
     return np.where(tiny, values * np.zeros_like(values), values)
 
 
