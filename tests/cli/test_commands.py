@@ -63,6 +63,7 @@ def test_a_users_workload_in_a_study_is_checked_and_left_unranked(cli):
     again = cli("tune --device model", folder / "Mine.py:double", "n=120")
     assert "unranked" in again.out
     assert "wrong: " in again.out
+    assert cli("emit --format launch", folder / "Mine.py:double", "n=120").status == 2
 
 
 def test_a_sweep_lists_invalid_combinations_and_ranks_only_what_the_model_sees(cli):

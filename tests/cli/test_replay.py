@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from tmabench.tuning.measured import read_measured
+
 TABLE = "tile,order,time_ms,status\n1,a,2.5,ok\n2,a,1.25,ok\n1,b,,compile_failed\n2,b,0.1,wrong\n"
 
 
@@ -18,6 +20,12 @@ def test_the_score_is_the_optimum_over_the_best_found_and_a_failure_costs_an_eva
     curve = cli("replay table.csv --trials 9 --seeds 200 --sampler random --json").json["curve"]
     # One draw in four is the optimum, one is half as fast, and two fail.
     assert (len(curve), curve[0], curve[-1]) == (4, pytest.approx(1.5 / 4, abs=0.07), 1.0)
+
+
+def test_numbers_are_read_as_a_spreadsheet_wrote_them(tmp_path):
+    (tmp_path / "table.csv").write_text("tile;share;time_ms;status\n2\xa0048;0,5;1\xa0234,25;OK.\n64;;0,5;ok\n")
+    found = {tuple(config.values()): time for config, time in read_measured(tmp_path / "table.csv")[1].items()}
+    assert found == {(2048, "0.5"): 1234.25, (64, "none"): 0.5}
 
 
 def test_the_default_sampler_is_scored_for_people_too(cli):

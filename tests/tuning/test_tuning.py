@@ -86,6 +86,15 @@ def test_trials_of_another_origin_are_a_start_and_never_a_result(tmp_path, chang
     assert after.winner.time_ms == pytest.approx(2 * min(map(true_ms, gpu.attempted)))
 
 
+@pytest.mark.parametrize(("lead", "kept"), [(0.005, True), (0.02, False)])
+def test_the_previous_winner_keeps_a_tie(tmp_path, lead, kept):
+    first = SimulatedGpu(truth=lambda _: 1.0)
+    (before,) = tuned(gemms(256), tmp_path, first, trials=3)
+    second = SimulatedGpu(truth=lambda variant: 1.0 if variant in first.attempted else 1 - lead)
+    (after,) = tuned(gemms(256), tmp_path, second, trials=15)
+    assert (after.config == before.config) == kept
+
+
 def test_a_variant_that_hung_is_not_tried_again_on_resuming(tmp_path):
     first = SimulatedGpu(fate=lambda variant, phase: "timeout" if variant == first.attempted[0] else None)
     tuned(gemms(256), tmp_path, first, trials=3)

@@ -1,12 +1,13 @@
 """`tmabench replay`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tmabench.cli import options
-from tmabench.cli.output import counted, print_json, print_table, print_text
+from tmabench.cli.output import counted, listed, print_json, print_table, print_text
 
 
 def replay(
@@ -27,10 +28,13 @@ def replay(
     check_sampler(sampler)
     space, times = read_measured(table)
     scores = job.replay(space, times, sampler, trials, seeds)
+    failed = sum(map(math.isinf, times.values()))
     if as_json:
-        print_json({"score": scores[-1], "sampler": sampler, "trials": len(scores), "seeds": seeds, "curve": scores})
+        run = {"sampler": sampler, "trials": len(scores), "seeds": seeds, "configs": len(times), "failed": failed}
+        print_json({"score": scores[-1], **run, "curve": scores})
         return
-    print_text(f"{table}: {counted(len(times), 'config')}; the {sampler} sampler, {counted(seeds, 'seed')}")
+    print_text(f"{table}: {counted(len(times), 'config')} of {listed(space.knobs)}; {failed:,} failed")
+    print_text(f"the {sampler} sampler, {counted(seeds, 'seed')}")
     marks = [mark for mark in (10, 25, 50, 100, 200, 500, 1000) if mark < len(scores)] + [len(scores)]
     rows = [[str(mark), f"{scores[mark - 1]:.3f}"] for mark in marks]
     print_table([["evaluations", "optimum / best found"], *rows], right=(0, 1))

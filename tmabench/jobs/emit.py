@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tmabench.hopper import H100_SXM, Capacity, Kernel, MapPlan, Scalar, TensorMap
 from tmabench.hopper.limits import SHARED_BYTES_PER_BLOCK
-from tmabench.kernels import TensorSpec, Variant
+from tmabench.kernels import InputError, TensorSpec, Variant
 from tmabench.toolchain import assemble, disassemble
 
 
@@ -41,6 +41,8 @@ def emit_sass(variant: Variant) -> str:
 
 def emit_launch(variant: Variant) -> str:
     """JSON, for an H100 SXM. On a GPU, a persistent grid is sized by what its driver says fits."""
+    if not variant.case.workload.built_in:
+        raise InputError("--format launch: your own workload's function makes its launches; ask for ptx or sass")
     kernel = _kernel(variant)
     blocks_per_sm = max(1, min(SHARED_BYTES_PER_BLOCK // max(kernel.shared_bytes, 1), 2048 // kernel.threads, 32))
     capacity = Capacity(H100_SXM.sms, H100_SXM.sms * blocks_per_sm // kernel.cluster_size)

@@ -46,7 +46,7 @@ def read_text(path: Path, most_bytes: int) -> str:
 def read_sheet(path: Path, most_bytes: int, is_header: Callable[[Collection[str]], bool], wanted: str) -> Sheet:
     """The header is the first line whose keys satisfy `is_header`, and `wanted` says what those are.
 
-    Titles above it, blank rows, `#` comments and repeats of the header are passed over.
+    Titles above it, blank rows, `#` comments, Markdown's code fences and repeats of the header are passed over.
     """
     lines = io.StringIO(read_text(path, most_bytes), newline="").readlines()
     try:
@@ -80,7 +80,7 @@ def _sheet(titles: list[str], rows: Iterator[tuple[int, list[str]]]) -> Sheet:
         raise InputError(f"the columns {' and '.join(twice)} have the same name: keep one")
     kept = []
     for number, cells in rows:
-        if not any(cells) or cells[0].startswith("#") or list(map(column_key, cells)) == keys:
+        if not any(cells) or cells[0].startswith(("#", "```")) or list(map(column_key, cells)) == keys:
             continue
         if any(cells[len(keys) :]):
             raise InputError(f"line {number} has {len(cells)} cells, and the header has {len(keys)}")
@@ -88,8 +88,19 @@ def _sheet(titles: list[str], rows: Iterator[tuple[int, list[str]]]) -> Sheet:
     return Sheet({key: title for key, title in zip(keys, titles, strict=True) if key}, kept)
 
 
+def whole_number(cell: str) -> str:
+    """Undoes what a spreadsheet does to a whole number. `4.096` is ambiguous and `4.10E+03` is rounded, so they stay."""
+    if re.fullmatch(r"[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+(\.0+)?", cell):
+        cell = re.sub(r"[,' \xa0\u202f]", "", cell)
+    if (power := re.fullmatch(r"([1-9])[.,]?(\d*)[eE]\+?(\d\d?)", cell)) and len(power[2]) >= (places := int(power[3])):
+        return cell if power[2][places:].strip("0") else power[1] + power[2][:places]
+    whole = re.fullmatch(r"(\d+)[.,](0|00|0000+)", cell) or re.fullmatch(r"(\d{4,})[.,]000", cell)
+    return whole[1] if whole else cell
+
+
 def read_numbers(path: Path, title: str, cells: Sequence[tuple[int, str]]) -> dict[int, float]:
     """A column's numbers by line, less its empty cells. The column as a whole shows what its commas mean."""
+    cells = [(line, re.sub(r"(?<=\d)[' \xa0\u202f](?=\d{3})", "", text)) for line, text in cells]
     texts = [text for _, text in cells]
     grouped = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
     decimal_comma = any("," in text and not grouped.fullmatch(text) for text in texts)

@@ -18,16 +18,16 @@ def start_final(lane: Lane, space: Space, rounds: int = _MOST_ROUNDS) -> Callabl
 
     If they all fail, the next in the ranking get a round.
     """
-    tester, case = lane.tester, space.case
+    tester, case, identity = lane.tester, space.case, lane.tester.device.identity
     tried = tester.tried(space)
     if standing := _standing_winner(tester, space, tried):
         return lambda: standing
     ranking = sorted((c for c in tried if math.isfinite(tried[c].cost_ms)), key=lambda config: tried[config].cost_ms)
     failed = tried.keys() - ranking
-    winners = (record.knobs for record in reversed(tester.journal.records(case)) if record.winner)
+    winners = (r.knobs for r in reversed(tester.journal.records(case)) if r.winner and r.gpu == identity.gpu)
     previous = next((space.complete(config) for config in winners if config in space and config not in failed), None)
     # An estimate is the same every time, so the model's round only has to find a leader that passes its checks.
-    leaders = ranking[: _FINALISTS if tester.device.identity.device == "gpu" else 1]
+    leaders = ranking[: _FINALISTS if identity.device == "gpu" else 1]
     leaders = [config for config in leaders if tried[config].cost_ms <= _IN_REACH * tried[leaders[0]].cost_ms]
     if not (finalists := list(dict.fromkeys(leaders + ([previous] if previous else [])))):
         return lambda: None

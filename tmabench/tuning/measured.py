@@ -2,11 +2,12 @@
 
 import math
 import random
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tmabench.kernels import Config, InputError, Value
-from tmabench.results.sheet import read_numbers, read_sheet
+from tmabench.results.sheet import column_key, read_numbers, read_sheet, whole_number
 
 MOST_BYTES = 64 << 20
 MOST_VALUES = 512  # Of a knob.
@@ -41,7 +42,7 @@ def read_measured(path: Path) -> tuple[MeasuredSpace, dict[Config, float]]:
     knobs = {key: title for key, title in sheet.titles.items() if key not in (*_TIMES, "status")}
     if not knobs:
         raise InputError(f"{path} has no knobs: each column but time_ms and status is one")
-    passed = [(line, cells[time]) for line, cells in sheet.rows if cells.get("status", "").lower() in _PASSED]
+    passed = [(line, cells[time]) for line, cells in sheet.rows if column_key(cells.get("status", "")) in _PASSED]
     numbers = read_numbers(path, sheet.titles[time], passed)
     times: dict[Config, float] = {}
     lines: dict[Config, int] = {}
@@ -65,6 +66,6 @@ def read_measured(path: Path) -> tuple[MeasuredSpace, dict[Config, float]]:
 
 
 def _value(cell: str) -> Value:
-    """`16` and `16.0` are one value."""
-    whole, _, fraction = cell.partition(".")
-    return int(whole) if whole.isdecimal() and len(whole) < 19 and not fraction.strip("0") else cell.lower()
+    """`16` and `16.0` are one value. An empty cell is a knob that the config lacks."""
+    text = re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", whole_number(cell)).lower()
+    return int(text) if text.isdecimal() and len(text) < 19 else text or "none"

@@ -1,7 +1,6 @@
 """A search: Optuna's ask and tell over a space's valid configs, on a study that lives only in memory."""
 
 import random
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -40,7 +39,7 @@ class Search:
         self._space = space
         self._grid = Grid(space.knobs)
         self._distributions = distributions(self._grid)
-        self._starts = deque(starts)
+        self._starts = iter(starts)
         self._samples = space.samples(random.Random(seed))
         self._attempts = 0 if sampler == "random" else _MOST_REFUSALS
         self._study = optuna.create_study(
@@ -62,9 +61,8 @@ class Search:
 
     def ask(self) -> Config | None:
         """A valid config that is neither tried nor pending, or None if there is none left."""
-        while self._starts:
-            if self._is_new(config := self._starts.popleft()):
-                return self._ask_for(config)
+        if start := next(filter(self._is_new, self._starts), None):
+            return self._ask_for(start)
         for _ in range(self._attempts):
             try:
                 trial = self._study.ask(self._distributions)

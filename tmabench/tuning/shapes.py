@@ -9,7 +9,7 @@ from typing import Any
 
 from tmabench.kernels import Case, DType, InputError, Value, Workload, spell
 from tmabench.kernels.keys import Keys
-from tmabench.results.sheet import Sheet, column_key, read_sheet
+from tmabench.results.sheet import Sheet, column_key, read_sheet, whole_number
 
 MOST_CASES = 10_000  # In a study or a shape list.
 MOST_BYTES = 4 << 20
@@ -111,7 +111,7 @@ def _columns(sheet: Sheet, keys: Collection[str], path: Path) -> dict[str, str]:
 
 def _read_row(workload: Workload[Any], cells: Mapping[str, str], given: Mapping[str, Value]) -> Case:
     values = {key: spell(value) for key, value in given.items()}
-    values |= {key: _plain_number(cell) for key, cell in cells.items() if cell}
+    values |= {key: whole_number(cell) for key, cell in cells.items() if cell}
     if "a_t" in cells:
         # Column-major C = A·B is row-major Cᵀ = Bᵀ·Aᵀ, on the same memory.
         a_t, b_t = (_flag(key, values.pop(key, "").lower()) for key in ("a_t", "b_t"))
@@ -126,14 +126,6 @@ def _read_row(workload: Workload[Any], cells: Mapping[str, str], given: Mapping[
     return Case(workload, workload.read_problem(values))
 
 
-def _plain_number(cell: str) -> str:
-    """Undoes what a spreadsheet does to a whole number. `4.096` and `4.10E+03` are left, to be refused."""
-    if re.fullmatch(r"[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+(\.0+)?", cell):
-        cell = re.sub(r"[,' \xa0\u202f]", "", cell)
-    whole = re.fullmatch(r"(\d+)[.,](0|00|0000+)", cell) or re.fullmatch(r"(\d{4,})[.,]000", cell)
-    return whole[1] if whole else cell
-
-
 def _flag(key: str, text: str) -> bool:
     if text not in _TRUE + _FALSE:
         raise InputError(f"{key}={text}: give true or false")
@@ -142,7 +134,7 @@ def _flag(key: str, text: str) -> bool:
 
 def _check_lacked(title: str, cell: str, case: Case) -> bool:
     """Whether this column bears on the problem. Raises `InputError` if its value asks for what we lack."""
-    key, text = column_key(title), _plain_number(cell).lower()
+    key, text = column_key(title), whole_number(cell).lower()
     types = {_SUM_TYPE: DType.FP32, _OUTPUT_TYPE: case.tensors[-1].dtype, _INPUT_TYPE: case.tensors[0].dtype}
     for pattern, dtype in types.items():
         if re.fullmatch(pattern, key):

@@ -21,29 +21,28 @@ _NEAR_BEST = 1.3  # The model is rough, so a local optimum this far behind its b
 
 def starting_points(
     space: Space, journal: Journal, identity: Identity, guide: Guide | None, trials: int
-) -> list[Config]:
-    """Valid configs to try first. Trials from other cases and origins give starts, and nothing more."""
-    winners = _fitted(space, (r.knobs for r in journal.nearest_winners(space.case, identity)), _NEAREST_WINNERS)
-    measured = [r for r in journal.records(space.case) if r.device == "gpu" and math.isfinite(r.cost_ms)]
+) -> Iterator[Config]:
+    """Valid configs to try first, some more than once. Trials from other cases and origins give starts, and no more.
+
+    The model's favourites take a while to find, so they come when the first builds are under way.
+    """
+    case, backend = space.case, space.default["backend"]
+    winners = _fitted(space, (record.knobs for record in journal.nearest_winners(case, identity)), _NEAREST_WINNERS)
+    measured = [r for r in journal.records(case) if r.device == "gpu" and math.isfinite(r.cost_ms)]
     earlier = (record.knobs for record in sorted(measured, key=lambda record: record.cost_ms))
-    backend = space.default["backend"]
     suggested = [space.default, *(config for config in space.starts[1:] if config["backend"] == backend)]
-    favourites = model_favourites(space, suggested, guide.estimate) if guide else []
-    mixed = dict.fromkeys(filter(None, itertools.chain(*itertools.zip_longest(suggested, favourites))))
-    own = list(mixed)[: max(4, min(trials // 4, _MOST_OWN))]
     # What the model can't see, such as a cache hint, depends less on the shape than a tile does.
-    unseen = {name: v for near in winners[:1] for name, v in near.items() if name not in space.case.workload.modelled}
-    grafted = ({**config, **unseen, "backend": backend} for config in own[:2])
-    starts = [
-        *own[:2],
-        *winners,
-        *_fitted(space, grafted, 2),
-        *_fitted(space, earlier, EARLIER_TRIALS),
-        *own[2:4],
-        *_other_backends(space, backend),
-        *own[4:],
-    ]
-    return list(dict.fromkeys(starts))
+    unseen = {name: value for near in winners[:1] for name, value in near.items() if name not in case.workload.modelled}
+    yield from suggested[:2]
+    yield from winners
+    yield from _fitted(space, ({**config, **unseen, "backend": backend} for config in suggested[:2]), 2)
+    yield from _fitted(space, earlier, EARLIER_TRIALS)
+    favourites = model_favourites(space, suggested, guide.estimate) if guide else []
+    mixed = dict.fromkeys(filter(None, itertools.chain(*itertools.zip_longest(favourites, suggested))))
+    own = [config for config in mixed if config not in suggested[:2]][: max(2, min(trials // 4, _MOST_OWN) - 2)]
+    yield from own[:2]
+    yield from _other_backends(space, backend)
+    yield from own[2:]
 
 
 def model_favourites(space: Space, suggested: list[Config], estimate: Estimate) -> list[Config]:
