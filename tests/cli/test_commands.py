@@ -110,6 +110,12 @@ def test_a_dry_run_of_a_shipped_study_lists_its_cases_and_stores_nothing(cli, na
     assert 0 < ran.json["estimated_peak_bytes"] < 78 << 30
 
 
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
+def test_every_shipped_study_can_be_run_whole(cli, path):
+    ran = cli("tune --dry-run --json", path)
+    assert (ran.status, ran.err) == (0, "")
+
+
 def test_a_dry_run_says_which_columns_were_used_defaulted_and_ignored(cli):
     Path("shapes.csv").write_text("layer,K,M,N\nup,64,1,128\nagain,64,1,128\n")
     out = cli("tune gemm --shapes shapes.csv dtype=fp16 --dry-run").out

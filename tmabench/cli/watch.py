@@ -70,8 +70,8 @@ class Watch(Progress):
 
     def __init__(self, cases: int, choice: DeviceChoice = DeviceChoice.AUTO) -> None:
         self._cases, self._choice = cases, choice
-        self._numbers: dict[Case, int] = {}
-        self._ended: set[Case] = set()
+        self._numbers: dict[Case, int] = {}  # Of those under way. A study may have one case several times.
+        self._ended = 0
         self._disturbed = False
         self._stages: dict[Case, _Stage] = {}
         self._lock = threading.Lock()
@@ -93,7 +93,7 @@ class Watch(Progress):
         if self._live:
             self._bars.stop()
         if kind is KeyboardInterrupt:
-            say(f"Interrupted after {counted(len(self._ended), 'case')} of {self._cases}.")
+            say(f"Interrupted after {counted(self._ended, 'case')} of {self._cases}.")
 
     def note(self, text: str) -> None:
         say(text)
@@ -134,8 +134,8 @@ class Watch(Progress):
     def end(self, case: Case) -> None:
         with self._lock:
             self._close(case)
-            self._ended.add(case)
-            self._numbers.setdefault(case, len(self._numbers) + 1)
+            self._numbers.pop(case, None)
+            self._ended += 1
 
     def _close(self, case: Case) -> None:
         if stage := self._stages.pop(case, None):
@@ -143,5 +143,5 @@ class Watch(Progress):
             say(f"{self._label(case)}: {stage}")
 
     def _label(self, case: Case) -> str:
-        number = self._numbers.setdefault(case, len(self._numbers) + 1)
+        number = self._numbers.setdefault(case, min(self._ended + len(self._numbers) + 1, self._cases))
         return f"[{number}/{self._cases}] {case.name}" if self._cases > 1 else case.name

@@ -89,7 +89,7 @@ def _sheet(titles: list[str], rows: Iterator[tuple[int, list[str]]]) -> Sheet:
 
 
 def whole_number(cell: str) -> str:
-    """Undoes what a spreadsheet does to a whole number. `4.096` is ambiguous and `4.10E+03` is rounded, so they stay."""
+    """Undoes what a spreadsheet does to a whole number. `4.096` is ambiguous and `4.10E+03` is rounded: both stay."""
     if re.fullmatch(r"[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+(\.0+)?", cell):
         cell = re.sub(r"[,' \xa0\u202f]", "", cell)
     if (power := re.fullmatch(r"([1-9])[.,]?(\d*)[eE]\+?(\d\d?)", cell)) and len(power[2]) >= (places := int(power[3])):
