@@ -168,16 +168,15 @@ class Conv(Workload[ConvProblem]):
     def demand(self, problem: ConvProblem, config: Config, chip: Chip) -> Demand:
         geometry = Geometry(self.backends[0].typed(config), problem.dtype)
         depth = problem.taps * round_up(problem.channels, geometry.config.block_k)
-        demand = costs.matmul_demand(geometry, problem.pixels, problem.filters, depth, 1, chip)
-        return replace(demand, dram_bytes=self.work(problem).bytes)  # The taps' overlap is served by L2.
+        dram_bytes = self.work(problem).bytes  # The taps' overlap is served by L2.
+        return costs.matmul_demand(geometry, problem.pixels, problem.filters, depth, 1, chip, dram_bytes)
 
     def suggestions(self, problem: ConvProblem) -> Iterator[Mapping[str, Value]]:
         """A stage never spans two taps, so one that doesn't divide the channels would multiply zeros."""
         unit = min(64, max(16, 1 << (problem.channels - 1).bit_length()))
         channels = round_up(problem.channels, unit)
-        for start in starts.matmul_starts(
-            lambda config: Geometry(config, problem.dtype), problem.pixels, problem.filters, problem.taps * channels, 1
-        ):
+        product = (problem.pixels, problem.filters, problem.taps * channels, 1, self.work(problem).bytes)
+        for start in starts.matmul_starts(lambda config: Geometry(config, problem.dtype), *product):
             block_k = math.gcd(int(start["block_k"]), channels)
             stages = int(start["stages"]) * int(start["block_k"]) // block_k
             yield {**start, "block_k": block_k, "swizzle": min(128, 2 * block_k), "stages": stages}

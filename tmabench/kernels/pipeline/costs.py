@@ -20,7 +20,10 @@ _CLUSTER_CLOCKS = 500  # For a barrier across a cluster, or a round trip to a pe
 _USABLE_L2 = 0.5  # Each half of the L2 keeps its own copy of what its SMs read.
 
 
-def matmul_demand(geometry: Geometry, m: int, n: int, k: int, batch: int, chip: Chip) -> Demand:
+def matmul_demand(
+    geometry: Geometry, m: int, n: int, k: int, batch: int, chip: Chip, dram_bytes: int | None = None
+) -> Demand:
+    """`dram_bytes` is for operands that are not plain matrices."""
     config, (along_m, along_n) = geometry.config, geometry.multicast
     down, across = ceil_div(m, config.block_m * along_m), ceil_div(n, config.block_n * along_n)
     blocks = down * across * batch * geometry.cluster_size
@@ -47,7 +50,7 @@ def matmul_demand(geometry: Geometry, m: int, n: int, k: int, batch: int, chip: 
         stage_boxes=geometry.stage_boxes,
         row_bytes=geometry.a_layout.panel_row_bytes,
         l2_bytes=a_bytes * across + b_bytes * down + out_bytes,
-        dram_bytes=round(a_bytes * a_reads + b_bytes * b_reads) + out_bytes,
+        dram_bytes=dram_bytes or round(a_bytes * a_reads + b_bytes * b_reads) + out_bytes,
         step_clocks=_step_clocks(geometry, together),
         tile_clocks=exposed,
         tail_clocks=epilogue - exposed + _CLUSTER_CLOCKS * (geometry.cluster_size > 1),

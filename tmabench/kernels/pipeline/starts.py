@@ -21,11 +21,12 @@ _WITH_POLICIES = 3
 
 
 def matmul_starts(
-    geometry_of: Callable[[MatmulConfig], Geometry], m: int, n: int, k: int, batch: int
+    geometry_of: Callable[[MatmulConfig], Geometry], m: int, n: int, k: int, batch: int, dram_bytes: int | None = None
 ) -> Iterator[Mapping[str, Value]]:
     """The designs that the model likes best. It is rough, so no one kind of design may take many places."""
 
-    demands = {g: matmul_demand(g, m, n, k, batch, H100_SXM) for g in designs_for(geometry_of(MatmulConfig()), m, n, k)}
+    designs = designs_for(geometry_of(MatmulConfig()), m, n, k)
+    demands = {design: matmul_demand(design, m, n, k, batch, H100_SXM, dram_bytes) for design in designs}
     kinds: Counter[object] = Counter()
     for geometry in sorted(demands, key=lambda geometry: estimate_s(demands[geometry], H100_SXM)):
         config = geometry.config if demands[geometry].tiles > 1 else replace(geometry.config, epilogue="direct")
