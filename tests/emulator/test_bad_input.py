@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.emulator.handwritten import Program, first, ring
+from tests.emulator.handwritten import SYNC, Program, first, ring
 from tests.emulator.test_hazards import LOAD, MULTIPLY, SIGNAL, STORE
 from tests.emulator.triton_gemm import compile_gemm, run_gemm
 from tmabench import emulator

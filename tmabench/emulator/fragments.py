@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from tmabench.emulator.lanes import Array
+from tmabench.emulator.layout import DTYPES
 from tmabench.emulator.shared_memory import CHUNK, swizzled
 
 ELEMENT_BYTES = {"f16": 2, "bf16": 2, "tf32": 4, "e4m3": 1, "e5m2": 1, "s8": 1, "u8": 1}
@@ -21,12 +22,10 @@ _BYTE_VALUES: dict[str, Array] = {
 
 def numbers(data: Array, type: str) -> Array:
     """Rows of bytes as rows of numbers."""
-    if type == "f16":
-        return data.view(np.float16).astype(np.float32)
-    if type == "bf16":
-        return data.view(ml_dtypes.bfloat16).astype(np.float32)
+    if type in ("f16", "bf16"):
+        return data.view(DTYPES[type]).astype(np.float32)
     if type == "tf32":
-        return np.asarray(data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+        return (data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
     values: Array = _BYTE_VALUES[type].take(data)
     return values
 
