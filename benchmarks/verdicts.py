@@ -53,7 +53,7 @@ def on_noise(controlled: bool) -> dict[str, float]:
 
 
 def on_history(history: History) -> dict[str, float]:
-    """A planted step counts only if the case gets a new `slower` from it, so one that was slower anyway earns nothing."""
+    """A planted step counts only if it brings a new `slower`, so a case that was slower anyway earns nothing."""
     rows, rng, confirmed = history.rows, np.random.default_rng(0), []
     for first in np.linspace(ENOUGH_RUNS, rows.order.max() - 1, PLANTED_RUNS).round():
         in_both = np.intersect1d(rows.case[rows.order == first], rows.case[rows.order == first + 1])

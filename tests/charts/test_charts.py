@@ -6,7 +6,7 @@ from tests.results.invented import START, estimate, record, store
 from tmabench import charts, load_results
 from tmabench.kernels import InputError
 
-CHARTS = [getattr(charts, name) for name in "winners roofline progress knob_effects heat_map sweep".split()]
+CHARTS = [getattr(charts, name) for name in ["winners", "roofline", "progress", "knob_effects", "heat_map", "sweep"]]
 
 
 @pytest.fixture

@@ -61,6 +61,7 @@ def verdicts(cases):
         ([*STEADY, *[1.1] * 5, *[1.0] * 5, 1.1, 1.1], "slower", 5),
         ([*STEADY, *[1.3] * 5, *[1.1] * 30], "slower", 5),
         ([*STEADY, 2.0, *[1.0] * 4, 1.06, 1.06], "slower", 5),
+        ([*STEADY, 0.5], "ok", 0),
         ([*STEADY, 0.9, 0.9], "faster", 0),
         ([*STEADY, 0.8, 0.8, 1.0, 1.0], "noisy", 0),
         ([*STEADY, *[0.8] * 12, 1.0, 1.0], "slower", 5),
@@ -286,7 +287,7 @@ def test_a_folder_with_nothing_to_judge_is_bad_input(cli, prepare, message):
     ],
 )
 def test_runs_are_ordered_by_their_names_whatever_the_order_of_the_rows(cli, name_of):
-    rows = [f"a;{name_of(run)};{'1,5' if run >= 20 else '1,25'}" for run in range(22)]
+    rows = [f"a{' ' if run else chr(160)}b;{name_of(run)};{'1,5' if run >= 20 else '1,25'}" for run in range(22)]
     Path("h.csv").write_text("\n".join(["\ufeffNightly", "", "Case; Run; Time (ms)", *reversed(rows), ";;"]))
     (case,) = cli("regress h.csv --json").json["cases"]
     assert (case["verdict"], str(case["since_run"])) == ("slower", name_of(20).removesuffix(".0"))
@@ -308,10 +309,11 @@ def test_runs_named_by_hashes_are_ordered_by_date_or_else_by_line(cli, dated):
         ("a,1,0", "line 2: time_ms=0"),
         ("a,1,inf", "line 2: time_ms=inf"),
         ("a,1,1\n,2,1", "line 3: the case is empty"),
+        ("a,1,1\na,2,1\na,3,1\na,4,1\nall,Total,4", "Total can't be put in order with 1"),
         ("a,01/02/2025,1\na,02/01/2025,1", "day or the month first"),
         ("\n".join(f"c{run},{run},1" for run in range(3200)), "3,200 cases and 3,200 runs"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_table_is_refused_with_its_place(cli, rows, message):
     Path("h.csv").write_text(f"case,run,time_ms\n{rows}")

@@ -44,13 +44,13 @@ def test_a_browser_draws_every_chart_with_no_error_no_request_and_no_markup_of_t
     assert list(drawn) == [
         *("Winners against their baselines", "ESTIMATED, not measured: Winners against the roofline"),
         *("Roofline", "ESTIMATED, not measured: Roofline"),
-        *("The search's progress", "Each knob's effect", "Tile (m x n x k) by stages"),
+        *("The search's progress", "Each knob's effect", "Speed by tile (m x n x k) and stages"),
         *("Why variants failed", "Night by night", f"History of {HOSTILE}"),
     ]
     assert "copy m=512" in drawn["The search's progress"]
     assert all(word in drawn["Night by night"] for word in ("suspect", "slower", "wrong", "slow machine"))
     assert (problems, requests) == ([], [address])
-    assert page.locator("h1").text_content().startswith("<script>, </script>")
+    assert page.locator("h1").text_content() == f"{HOSTILE}, study, <script>"
     assert page.locator(".chart a[*|href], td a, h1 *").count() == 0
 
 

@@ -50,7 +50,7 @@ def winners(trials: pd.DataFrame) -> Figure:
         f"Winners against {baseline}",
         summary + cut,
         [bars | {"marker": {"color": colours.tolist()}}],
-        26 * len(rows) + 10,
+        style.rows_height(_labels(rows), 26),
         xaxis=axis("the baseline's time over the winner's: right is faster", range=[low - room, high + room]),
         shapes=[{"type": "line", "x0": 1, "x1": 1, "y0": 0, "y1": 1, "yref": "paper", "line": {"width": 1}}],
         **_row_labels(rows),
@@ -132,7 +132,7 @@ def _shares(rows: pd.DataFrame) -> Figure:
         "Winners against the roofline",
         f"{where} {'Only a Hopper GPU can time the baselines' if estimated else 'No baseline was timed'}.{cut}",
         [bars | {"marker": {"color": style.colour(estimated), "pattern": pattern}}],
-        26 * len(rows) + 10,
+        style.rows_height(_labels(rows), 26),
         estimated,
         xaxis=axis("estimated " * estimated + "share of the chip's peak", **scale),
         **_row_labels(rows),
@@ -151,15 +151,18 @@ def _bars(rows: pd.DataFrame, lengths: "pd.Series[float]", labels: list[str]) ->
     return shape | {"x": lengths.tolist(), "y": list(range(len(rows))), "text": labels} | _hover(rows)
 
 
+def _labels(rows: pd.DataFrame) -> list[str]:
+    return list(rows.case + " on " + rows.gpu if rows.gpu.nunique() > 1 else rows.case)
+
+
 def _row_labels(rows: pd.DataFrame) -> Part:
     """The cases on the left, and their rates on the right."""
-    labels = rows.case + " on " + rows.gpu if rows.gpu.nunique() > 1 else rows.case
     rates = [
         note(f"{'≈' * bool(row['estimated'])}{rate_text(row['rate'])} {row['unit']}", 1, place, xref="paper")
         | {"xanchor": "right", "xshift": 112}
         for place, row in enumerate(rows.to_dict("records"))
     ]
-    return {"yaxis": style.rows_axis(labels.tolist()), "annotations": rates, "margin": style.MARGIN | {"r": 130}}
+    return {"yaxis": style.rows_axis(_labels(rows)), "annotations": rates, "margin": style.MARGIN | {"r": 130}}
 
 
 def _hover(rows: pd.DataFrame) -> Part:

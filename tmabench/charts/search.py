@@ -107,14 +107,14 @@ def heat_map(trials: pd.DataFrame, case: str | None = None, x: str = "stages", y
         "text": [["" if math.isnan(rate) else mark + rate_text(rate) for rate in row] for row in best.to_numpy()],
         "texttemplate": "%{text}",
         "colorscale": [[0, "#fbeccb"], [1, "#8a5200"]] if estimated else [[0, "#e3edfa"], [1, "#123f80"]],
-        "colorbar": {"title": {"text": _rate_title(rows), "side": "right"}, "thickness": 10, "outlinewidth": 0},
+        "colorbar": style.COLOUR_BAR | {"title": {"text": _rate_title(rows), "side": "right"}},
         "hoverinfo": "skip",
         "xgap": 2,
         "ygap": 2,
     }
     ticks = {"tickvals": list(range(len(best.columns))), "ticktext": list(map(text, best.columns)), "showgrid": False}
     return chart(
-        x if y == _NO_KNOB else f"{y} by {x}",
+        f"Speed by {x}" if y == _NO_KNOB else f"Speed by {y} and {x}",
         f"{subject(rows)}. The best trial in each cell; a blank has none.",
         [cells],
         max(150, 26 * len(best)),
@@ -137,7 +137,7 @@ def sweep(trials: pd.DataFrame, case: str | None = None, x: str = "stages", by: 
         for (value, rates), colour in zip(best.iterrows(), style.SERIES, strict=False)
     ]
     return chart(
-        f"Along {x}",
+        f"Speed along {x}",
         f"{subject(rows)}. Each point is the best over the other knobs.",
         lines,
         300,
@@ -190,7 +190,7 @@ def _best_by(trials: pd.DataFrame, case: str | None, x: str, y: str) -> tuple[pd
         return rows, rows, x, y
     knobs = knobs_of(rows)
     if y == "box" and y not in knobs and {"block_m", "block_n", "block_k"} <= set(knobs):
-        y = "Tile (m x n x k)"
+        y = "tile (m x n x k)"
         knobs[y] = knobs.block_m + "x" + knobs.block_n + "x" + knobs.block_k
     # A user's own workload may have neither default, and then its knobs with the most values stand in.
     spare = [name for name in knobs.nunique().sort_values(ascending=False).index if name not in (x, y)]

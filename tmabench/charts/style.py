@@ -13,12 +13,14 @@ INK, MUTED, GRID = "#1f2933", "#66727f", "#e8ebef"
 BLUE, AMBER, GREEN, RED, GREY = "#2563b8", "#c27c0e", "#14866d", "#c9372c", "#9aa5b1"
 SERIES = (BLUE, "#d9622b", GREEN, "#8a4fbf", "#b8336a", "#1d9bb8", "#6b7a1f", MUTED)
 
+COLOUR_BAR = {"thickness": 10, "outlinewidth": 0, "lenmode": "pixels", "len": 150, "y": 1, "yanchor": "top"}
+_LABEL_WIDTH = 64
 MARGIN = {"l": 64, "r": 28, "t": 82, "b": 50}
 
 
-def text(words: object, width: int = 1000) -> str:
+def text(words: object, width: int = 1000, most_lines: int | None = None) -> str:
     """Plotly reads tags and templates in its labels, so users' words are escaped."""
-    lines = textwrap.wrap(str(words), width, break_on_hyphens=False)
+    lines = textwrap.wrap(str(words), width, break_on_hyphens=False, max_lines=most_lines, placeholder="…")
     return "<br>".join(html.escape(line, quote=False).replace("%{", "%&#123;") for line in lines)
 
 
@@ -34,8 +36,13 @@ def axis(title: str = "", /, **settings: Any) -> Part:
 
 def rows_axis(labels: Sequence[str], **settings: Any) -> Part:
     """For traces whose `y` counts from the top, so that two rows may share a label."""
-    ticks = {"tickvals": list(range(len(labels))), "ticktext": [text(label, 64) for label in labels]}
+    ticks = {"tickvals": list(range(len(labels))), "ticktext": [text(label, _LABEL_WIDTH, 2) for label in labels]}
     return axis(**ticks, range=[len(labels) - 0.4, -0.6], showgrid=False, **settings)
+
+
+def rows_height(labels: Sequence[str], least: int) -> int:
+    """Of a plot with a `rows_axis`, whose labels may take two lines."""
+    return len(labels) * max(least, 34 * any(len(label) > _LABEL_WIDTH for label in labels)) + 10
 
 
 def note(words: str, x: float, y: float, **settings: Any) -> Part:

@@ -81,6 +81,7 @@ def _table_rows(path: Path) -> pd.DataFrame:
     for name in "case", "run":
         if len(blank := rows.index[rows[name] == ""]):
             raise InputError(f"{path}, line {blank[0]}: the {name} is empty")
+    rows["case"] = [" ".join(name.split()) for name in rows.case]
     rows["status"] = rows.status.str.lower().replace("", "ok")
     rows["time_ms"] = _times(path, sheet, "timems").reindex(rows.index).where(~rows.status.isin(FAULTS))
     rows["baseline_ms"] = _times(path, sheet, "baselinems")
@@ -122,11 +123,17 @@ def _runs(path: Path, rows: pd.DataFrame) -> tuple["pd.Series[str]", "pd.Series[
 
 
 def _sort_keys(path: Path, texts: "pd.Series[str]") -> "pd.Series[float] | None":
-    if (numbers := pd.to_numeric(texts, errors="coerce")).notna().all():
+    def all_are(alike: "pd.Series[bool]") -> bool:
+        """One stray name, such as Total, mustn't cost the others their order."""
+        if 0.75 < alike.mean() < 1:
+            raise InputError(f"{path}: {texts[~alike].iloc[0]} can't be put in order with {texts[alike].iloc[0]}")
+        return bool(alike.all())
+
+    if all_are((numbers := pd.to_numeric(texts, errors="coerce")).notna()):
         return numbers
-    if texts.str.match(r"\d\d?[/.-]\d\d?[/.-]\d\d(\d\d)?\b").all():
+    if all_are(texts.str.match(r"\d\d?[/.-]\d\d?[/.-]\d\d(\d\d)?\b")):
         return _day_or_month_first(path, texts)
-    if texts.str.contains(r"\d{4}").all() and (dates := _dates(texts, day_first=False)).notna().all():
+    if all_are((dates := _dates(texts, day_first=False)).notna() & texts.str.contains(r"\d{4}")):
         return dates.rank()
     if texts.str.replace(r"\d+", "0", regex=True).nunique() == 1:  # As night-9 and night-10.
         return texts.str.replace(r"\d+", lambda digits: digits[0].zfill(20), regex=True).rank()

@@ -88,7 +88,7 @@ class Levels:
         for window, newest in (self._window, values[present]), (self._window_runs, run):
             window[present, :-1], window[present, -1] = window[present, 1:], newest
 
-        faster = (change < -self._limit) & ((self._falls > 1) | (change < -LARGE))
+        faster = (change < -self._limit) & (self._falls > 1)
         stepped = rose & ((self._rises > 1) | (retimed & (excess > LARGE)))
         noise = stepped & doubted & (self.runs < ENOUGH_RUNS)
         self._rises[noise] = 0
