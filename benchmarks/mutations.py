@@ -2,7 +2,8 @@
 
     python benchmarks/mutations.py [--sample N] [--seed S] [--schedules N] [--verbose]
 
-It exits 1 if a mutant passes and no rule here explains why, or if a verdict depends on the schedule.
+It exits 1 if a mutant passes and no rule here explains why, if a rule excuses a mutant that is caught, or if a verdict
+depends on the schedule.
 """
 
 import argparse
@@ -189,20 +190,18 @@ def excuse(mutant: Mutant) -> str | None:
     def after(stop: str = "$") -> set[str]:
         return effects(neighbours(code, index, stop, forward=True))
 
-    if not mutant.subject.judge(mutant.kernel("trap")).failure:
-        return "the problem never reaches it, as with Triton's path for k = 0"
     if opcode == "bar.sync" and len(code[index].operands) == 1:
         stop = r"bar\.sync|barrier\.cluster\.wait"
         if not any(after(stop) & _MUST_PRECEDE.get(effect, set()) for effect in before(stop)):
             return "nothing since the previous barrier conflicts with anything before the next"
     elif opcode == "bar.warp.sync":
-        if not after(r"\S*\.sync") or not before(r"\S*\.sync") & {"read", "write", "store wait"}:
+        if after(r"\S*\.sync") <= {"wait"} or not before(r"\S*\.sync") & {"read", "write", "store wait"}:
             return "the lanes meet at a neighbouring .sync instruction anyway"
     elif opcode.startswith("wgmma.fence"):
         wgmma = next(each for each in code[index:] if each.opcode.startswith("wgmma.mma"))
         registers = {name for operand in wgmma.operands if isinstance(operand, tuple) for name in operand}
         since = [each for each in neighbours(code, index, "wgmma.fence", forward=False) if "wgmma" not in each.opcode]
-        if registers.isdisjoint(re.findall(r"%\w+", str([each.operands for each in since]))):
+        if code[0] not in since and registers.isdisjoint(re.findall(r"%\w+", str([each.operands for each in since]))):
             return "only wgmmas have used its registers since the previous wgmma.fence"
     elif opcode.startswith("wgmma.wait") and after() <= {"invalidate"}:
         return "nothing after it uses a result or a slot"
@@ -210,7 +209,7 @@ def excuse(mutant: Mutant) -> str | None:
         return "no store can have been issued before it"
     elif opcode.startswith("mbarrier.arrive.shared::cta") and not after() & {"arrive", "wgmma"}:
         return "it releases the block's last slot, which nothing loads again"
-    elif opcode == "griddepcontrol.wait" and not after("mbarrier.try_wait") & {"load", "store", "global"}:
+    elif opcode == "griddepcontrol.wait" and "load" not in after() and not after("mbarrier.try_wait"):
         return "these warps next wait for the producer, which has its own griddepcontrol.wait"
     return None
 
@@ -221,11 +220,13 @@ def classify(mutant: Mutant, schedules: int) -> tuple[str, str]:
         return "FAILED", "the kernel fails even unchanged"
     if len({bool(verdict.failure) for verdict in verdicts}) > 1:
         return "FAILED", "the verdict depends on the schedule"
+    reason = excuse(mutant)
     if verdicts[0].failure:
-        return "caught", verdicts[0].failure
+        return ("FAILED", f"it is caught, though {reason}") if reason else ("caught", verdicts[0].failure)
     if added := verdicts[0].warnings - mutant.subject.unchanged.warnings:
         return "warned", min(added)
-    reason = excuse(mutant)
+    if not reason and not mutant.subject.judge(mutant.kernel("trap")).failure:
+        return "unreached", "the problem never runs it, as with Triton's path for k = 0"
     return ("harmless", reason) if reason else ("FAILED", "it passes, and no rule says why")
 
 
@@ -249,7 +250,7 @@ def main(arguments: list[str] | None = None) -> int:
     of_triton = sum("triton" in mutant.subject.name for mutant in chosen)
     print(f"{len(chosen)} mutants, {of_triton} of them of Triton's PTX, each under {options.schedules} schedules")
     for (outcome, reason), count in sorted(counts.items()):
-        print(f"{count:5}  {outcome:9}{reason}")
+        print(f"{count:5}  {outcome:10}{reason}")
     return int(any(outcome == "FAILED" for outcome, _ in counts))
 
 
