@@ -176,7 +176,13 @@ class Conv(Workload[ConvProblem]):
         unit = min(64, max(16, 1 << (problem.channels - 1).bit_length()))
         channels = round_up(problem.channels, unit)
         product = (problem.pixels, problem.filters, problem.taps * channels, 1, self.work(problem).bytes)
-        for start in starts.matmul_starts(lambda config: Geometry(config, problem.dtype), *product):
+        liked = starts.matmul_starts(lambda config: Geometry(config, problem.dtype), *product)
+        # Where DRAM is the limit, the model finds every tile alike. A narrow one would gather each pixel many times.
+        designs = [start for start in liked if int(start["block_n"]) >= min(problem.filters, 64)]
+        # Pointwise layers are mostly epilogue, which this design hides, and stores in whole lines.
+        block_n = min(round_up(problem.filters, 64), 128)
+        designs.insert(1, {"block_m": 128, "block_n": block_n, "block_k": 64, "stages": 5, "schedule": "pingpong"})
+        for start in designs:
             block_k = math.gcd(int(start["block_k"]), channels)
             stages = int(start["stages"]) * int(start["block_k"]) // block_k
             yield {**start, "block_k": block_k, "swizzle": min(128, 2 * block_k), "stages": stages}

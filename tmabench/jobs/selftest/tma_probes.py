@@ -83,10 +83,10 @@ def _swizzled(swizzle_bytes: int) -> _Copy:
 
 def _interleaved(rank: int, interleave_bytes: int) -> _Copy:
     """Rows of 40 slices. The box starts in the second slice of the channels."""
-    dtype, spatial = DType.FP16, slice(rank - 2)
-    box, swizzle = (*(16, 3, 2)[spatial], 1, 2), 32 if interleave_bytes == 32 else 0
+    dtype, spatial = DType.FP16, rank - 2
+    box, swizzle = (*(16, 3, 2)[:spatial], 1, 2), 32 if interleave_bytes == 32 else 0
     format = MapFormat(dtype.element, box, swizzle, interleave_bytes=interleave_bytes)
-    return _Copy(dtype, (*(20 * interleave_bytes, 5, 3)[spatial], 3, 4), format, (*(27, 3, 1)[spatial], 1, 2))
+    return _Copy(dtype, (*(20 * interleave_bytes, 5, 3)[:spatial], 3, 4), format, (*(27, 3, 1)[:spatial], 1, 2))
 
 
 def tma_load_probe(swizzle_bytes: int) -> Probe:
