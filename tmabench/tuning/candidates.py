@@ -16,7 +16,7 @@ _STRANGERS = 200
 _LISTED_STRANGERS = 600
 _LISTED_NEAR = 300
 _KNOWN_DESIGNS = 100
-_MOST_CHECKS = 25  # Of new designs, in one pass over candidates. Each costs as much as 100 predictions.
+_MOST_CHECKS = 40  # Of new designs, in one pass over candidates. Each costs as much as 100 predictions.
 
 
 @dataclass(frozen=True)

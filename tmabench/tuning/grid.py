@@ -71,9 +71,6 @@ class Grid:
         widths = [group.shape[1] for own in groups for group in own] + [1] * len(pairs)
         self.group_of_feature = np.repeat(np.arange(len(widths)), widths)
 
-    def is_ordered(self, name: str) -> bool:
-        return len(_axes(self.values[name]).T) == 1
-
     def point(self, config: Config) -> Point:
         return tuple(own[config[name]] if name in config else ABSENT for name, own in self._positions.items())
 

@@ -73,10 +73,29 @@ class Process:
         self._best = float((self._mean + self._expected(known) + covariance[:, : len(points)] @ self._alpha).max())
 
     def expected_improvement(self, points: Points) -> Floats:
+        scaled, gain, explained = self._predict(points)
+        return self._improvement(gain, 1 + _TREND * np.square(scaled).sum(axis=1) - np.square(explained).sum(axis=1))
+
+    def batch(self, points: Points, count: int) -> list[int]:
+        """The rows of up to `count` points, each the most promising once those before it are pending."""
+        scaled, gain, explained = self._predict(points)
+        doubt = np.add(*_kernels(scaled, scaled)) - explained @ explained.T
+        chosen: list[int] = []
+        for _ in range(min(count, len(points))):
+            improvement = self._improvement(gain, doubt.diagonal())
+            improvement[chosen] = -math.inf
+            chosen.append(row := int(improvement.argmax()))
+            doubt -= np.outer(doubt[row], doubt[row]) / (doubt[row, row] + self._weights()[1])
+        return chosen
+
+    def _predict(self, points: Points) -> tuple[Floats, Floats, Floats]:
+        """Their scaled features, their expected gains, and a root of the covariance that the known points explain."""
         scaled = self._grid.features(points) * self._scale
         cross = np.add(*_kernels(scaled, self._known))
         gain = self._mean + self._expected(points) + cross[:, : len(self._alpha)] @ self._alpha - self._best
-        doubt = 1 + _TREND * np.square(scaled).sum(axis=1) - np.square(cross @ self._whitener.T).sum(axis=1)
+        return scaled, gain, cross @ self._whitener.T
+
+    def _improvement(self, gain: Floats, doubt: Floats) -> Floats:
         spread = np.sqrt(self._variance * np.maximum(doubt, 1e-9))
         z = gain / spread
         below = np.fromiter(map(math.erfc, (-z / math.sqrt(2)).tolist()), np.float64) / 2

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from optuna import Study
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
@@ -21,7 +21,8 @@ _FIRST_TRIALS = 7  # Spread over the space, where there is no guide.
 _SPREAD_FROM = 60  # So few that the one farthest from the trials is seldom a corner.
 _MOST_FITTED = 128  # A fit's cost is cubic in its trials.
 _MARGIN, _WIDE_MARGIN = 1.12, 1.6  # How far the guide may rate a candidate behind the measured leaders.
-_WIDE_EVERY = 6
+_WIDE_EVERY = 5  # Batches.
+_MOST_BATCHED = 4
 
 
 class Exhausted(Exception):
@@ -29,13 +30,8 @@ class Exhausted(Exception):
 
 
 def distributions(grid: Grid) -> dict[str, BaseDistribution]:
-    """A knob's parameter is the position of its value."""
-    return {
-        name: IntDistribution(0, len(values) - 1)
-        if grid.is_ordered(name)
-        else CategoricalDistribution(range(len(values)))
-        for name, values in grid.values.items()
-    }
+    """A knob's parameter is the position of its value. TPE does better with these as categories than as integers."""
+    return {name: CategoricalDistribution(range(len(values))) for name, values in grid.values.items()}
 
 
 class ProcessSampler(BaseSampler):
@@ -46,7 +42,8 @@ class ProcessSampler(BaseSampler):
         self._candidates = ListedCandidates(space, grid, seed) if space.listed else DrawnCandidates(space, grid, seed)
         self._screen = Screen(space, grid, guide)
         self._distributions = distributions(grid)
-        self._fitted = 0
+        self._fitted = self._batches = 0
+        self._batch: list[Point] = []
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return self._distributions
@@ -57,7 +54,8 @@ class ProcessSampler(BaseSampler):
         """Raises `Exhausted`."""
         trials = [other for other in study.get_trials(deepcopy=False) if POINT in other.user_attrs]
         costs = {other.user_attrs[POINT]: other.value for other in trials}
-        point = self._propose(costs) or self._spread(costs)
+        self._batch = [point for point in self._batch if point not in costs] or self._propose(costs)
+        point = self._batch.pop(0) if self._batch else self._spread(costs)
         return {name: max(position, 0) for name, position in zip(self._grid.values, point, strict=True)}
 
     def sample_independent(
@@ -75,19 +73,24 @@ class ProcessSampler(BaseSampler):
             raise Exhausted
         return fresh[int(self._process.likeness(np.array(fresh), np.array(list(tried))).argmin()) if fresh[1:] else 0]
 
-    def _propose(self, costs: dict[Point, float | None]) -> Point | None:
-        """A pending trial has no cost yet, and a failed one's is infinite. None if there is too little to go on."""
+    def _propose(self, costs: dict[Point, float | None]) -> list[Point]:
+        """A batch, which is empty if there is too little to go on. A failure's cost is infinite.
+
+        A pending trial has no cost. The more there are, the less one more result would add, and the larger the batch.
+        """
         scored = {point: cost for point, cost in costs.items() if cost is not None}
+        size = min(1 + (len(costs) - len(scored)) // 4, _MOST_BATCHED)
         if self._guided and len(set(scored.values())) < 2:  # Until results come, the guide stands in for them.
             scored = {point: scored.get(point) or self._screen.rating(point) for point in costs}
         if len(set(scored.values())) < 2 or (len(costs) < _FIRST_TRIALS and not self._guided):
-            return None
+            return []
         order = np.argsort(list(scored.values()), kind="stable")
         ranking = np.array(list(scored))[order]
         self._fit(ranking, normal_scores(np.array(list(scored.values())))[order], [p for p in costs if p not in scored])
 
         # The guide rules out what it rates well behind the measured leaders. It is sometimes wrong, so not always.
-        margin = _MARGIN if self._guided and len(costs) % _WIDE_EVERY else _WIDE_MARGIN
+        self._batches += 1
+        margin = _MARGIN if self._guided and self._batches % _WIDE_EVERY else _WIDE_MARGIN
         if not self._guided:  # A guide would rule out nearly every random point.
             self._candidates.fresh(costs, 1)
         leaders = max(self._screen.rating(tuple(point)) for point in ranking[:3].tolist())
@@ -97,12 +100,13 @@ class ProcessSampler(BaseSampler):
             keys, first = np.unique(self._grid.keys(candidates), return_index=True)
             hopeful = self._screen.hopeful(candidates[first[~np.isin(keys, tried)]], cutoff)
             ranked = hopeful[np.argsort(-self._process.expected_improvement(hopeful), kind="stable")]
-            return list(itertools.islice(self._screen.passing(ranked, ranking[0], cutoff), 2))
+            return list(itertools.islice(self._screen.passing(ranked, ranking[0], cutoff), 4 * size - 2))
 
         best = most_promising(np.vstack([self._candidates.around(ranking), self._screen.known_designs(ranking[0])]))
         if best and isinstance(self._candidates, DrawnCandidates):  # One step uphill from there.
-            best = most_promising(np.vstack([best, self._candidates.changes(np.array(best))]))
-        return best[0] if best else None
+            best += most_promising(self._candidates.changes(np.array(best[:2])))
+        distinct = list(dict.fromkeys(best))
+        return [distinct[row] for row in self._process.batch(np.array(distinct), size)] if best else []
 
     def _fit(self, points: Points, scores: Floats, pending: list[Point]) -> None:
         """`points` come best first. Past the limit, it fits the best and an even spread of the rest."""
