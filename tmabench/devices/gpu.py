@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tmabench.devices.child import Child
 from tmabench.devices.ledger import Ledger
-from tmabench.devices.offline import Built
+from tmabench.devices.offline import Built, outlasted_emulator
 from tmabench.devices.pool import BuildPool, cores
 from tmabench.devices.probe import GpuProbe, probe_gpu
 from tmabench.devices.sampling import PROTOCOL, Effort
@@ -164,6 +164,9 @@ def _merged(timed: Trial, inspected: Trial) -> Trial:
     """A racy kernel usually passes on hardware, so the emulator's word overrules a good time."""
     if timed.status != "ok":
         return timed
+    if not timed.variant.case.workload.built_in and outlasted_emulator(inspected):
+        # It ended on the GPU, so no loop is endless: the user's small problem is too large.
+        return dataclasses.replace(timed, warnings=(*timed.warnings, f"not hazard-checked: {inspected.reason}"))
     if inspected.status != "ok":
         return inspected
     return dataclasses.replace(

@@ -71,6 +71,11 @@ def with_sass_hash(trial: Trial, cubins: Sequence[bytes]) -> Trial:
     return dataclasses.replace(trial, resources=resources)
 
 
+def outlasted_emulator(trial: Trial) -> bool:
+    """Whether its fault is only that the emulator gave up: a loop is endless, or the problem is too large."""
+    return "at the step limit" in trial.reason
+
+
 def check_in_emulator(variant: Variant) -> Trial:
     """Builds the variant and, in this process, runs that very build on its small case with every hazard check."""
     return _emulate(build_variant(variant)).trial

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import TypeVar
 
 from tmabench.devices.child import Child, ChildLost
@@ -15,6 +16,7 @@ from tmabench.kernels import Case, Variant
 T = TypeVar("T")
 
 _DEADLINE_S = 300.0
+_INSPECTING_S = 600.0  # The emulator is slow, and a user's small problem may not be.
 _MOST_PROCESSES = 16
 
 
@@ -97,12 +99,18 @@ class BuildPool:
         try:
             return self._run(function, variant)
         except ChildLost as error:
+            if error.timed_out and function is inspect_variant and not variant.case.workload.built_in:
+                built = self._try(build_variant, variant)
+                warning = f"not hazard-checked: {error}, so give the workload a smaller `small`"
+                return replace(built, trial=replace(built.trial, warnings=(*built.trial.warnings, warning)))
             return Built(Trial(variant, "build-failed", f"building and checking it failed: {error}"))
 
     def _run(self, function: Callable[..., T], *arguments: object) -> T:
         child = self._take_child()
         try:
-            return child.call(function, *arguments, deadline_s=_DEADLINE_S)
+            return child.call(
+                function, *arguments, deadline_s=_INSPECTING_S if function is inspect_variant else _DEADLINE_S
+            )
         except ChildLost:
             if self._closed:
                 raise DeviceError(CLOSED) from None

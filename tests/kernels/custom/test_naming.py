@@ -167,6 +167,12 @@ def test_a_workload_in_a_package_runs_where_its_files_are_not(write, tmp_path):
     assert check_in_emulator(pickle.loads(sent)).hazard_checked
 
 
+def test_a_file_saved_on_windows_is_read_like_any_other(write, tmp_path):
+    (tmp_path / "MINE.PY").write_bytes(write(PLAIN).read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    case = make_case("MINE.PY:add", {"n": 4096}, tmp_path)
+    assert check_in_emulator(Variant(case, Space(case).default)).hazard_checked
+
+
 def test_what_a_file_prints_stays_out_of_a_json_document(case_of, capsys):
     case_of("print('hello')\n" + PLAIN)
     assert capsys.readouterr().out == ""

@@ -10,14 +10,16 @@ import pytest
 from tests.doubles.double import QUICK
 from tests.doubles.runtime import DoubleRuntime
 from tests.kernels.custom.test_autotuned import SUM
-from tmabench.devices import GpuDevice, ModelDevice
+from tmabench.devices import GpuDevice, ModelDevice, pool
 from tmabench.kernels import Space, Variant
 
 TROUBLE = """
 import ctypes, os, time
 
-@adder(knobs={"does": ["well", "skip", "stray", "raise", "die", "hang", "overwrite"]})
+@adder(knobs={"does": ["well", "skip", "stray", "raise", "die", "hang", "overwrite", "dawdle"]})
 def add(x, y, does):
+    if does == "dawdle" and len(x) == 208:
+        time.sleep(3600)
     if os.environ.get("IN_WORKER"):
         if does == "raise":
             raise ValueError("not today")
@@ -82,9 +84,31 @@ def test_an_autotuned_kernel_is_timed_beside_its_own_pick(device, case_of):
     assert all(trial.baseline_ms for trial in finals)
 
 
-def test_the_model_checks_each_variant_and_ranks_none(case_of):
+def test_a_small_problem_that_outlasts_the_emulator_costs_only_the_hazard_check(device, case_of):
+    case = case_of(
+        """
+        import os
+        from tmabench import emulator
+
+        if os.environ.get("CUDA_VISIBLE_DEVICES") == "" and os.getppid() == PARENT:  # In the pool alone.
+            run = emulator.run
+            emulator.run = lambda kernel, launch, **options: run(kernel, launch, **options | {"step_limit": 5})
+
+        add = adder()(lambda x, y: run_add(x, y, torch.empty_like(x), BLOCK=256))
+        """.replace("PARENT", str(os.getpid())),
+        n=208,
+    )
+    (trial,) = device.final_round(case, [Space(case).default])
+    assert (trial.status, trial.hazard_checked) == ("ok", False) and trial.time_ms
+    assert trial.warnings[0].startswith("not hazard-checked") and "step limit" in trial.warnings[0]
+
+
+def test_the_model_checks_each_variant_and_ranks_none(case_of, monkeypatch):
     case = case_of(TROUBLE)
     with contextlib.closing(ModelDevice(processes=1)) as device:
         good, bad = (device.attempt(variant(case, does)) for does in ("well", "skip"))
+        monkeypatch.setattr(pool, "_INSPECTING_S", 2.0)
+        endless = device.attempt(variant(case, "dawdle"))
+    assert endless.status == "ok" and endless.warnings[0].startswith("not hazard-checked: it had not finished")
     assert (good.status, good.checked, good.estimate_ms, good.time_ms) == ("ok", "emulator", None, None)
     assert bad.status == "wrong"

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from tmabench import emulator
-from tmabench.devices.offline import Built, with_sass_hash
+from tmabench.devices.offline import Built, outlasted_emulator, with_sass_hash
 from tmabench.devices.trial import Resources, Status, Trial
 from tmabench.devices.user.buffers import GuardedAllocations, InputSets
 from tmabench.devices.user.expected import Expected
@@ -26,6 +27,7 @@ from tmabench.toolchain import BuildError, assemble, check_sass, content_hash
 
 _SMALL_BYTES = 1 << 20  # With no `small`, a case up to this size is emulated as it is.
 _ALIGNED = 16  # Triton compiles a kernel anew for whether each integer is a multiple of this.
+_MOST_GROWTH = 16  # Of the small problem, by rounding its sizes up.
 
 
 class _Unchecked(Exception):
@@ -73,7 +75,8 @@ def inspect_users(built: Built) -> Built:
         return dataclasses.replace(built, trial=_warned(trial, f"not hazard-checked: {reason}"))
     if trial.status == "ok" and not same_code and (aligned := _aligned_problem(built)):
         with contextlib.suppress(_Unchecked):
-            trial, same_code = _judge(trial, built, aligned)
+            if not outlasted_emulator((again := _judge(trial, built, aligned))[0]):
+                trial, same_code = again
     if trial.status == "ok" and not same_code:
         trial = _warned(trial, f"the hazard check ran the PTX for {trial.checked_problem}, which is not this case's")
     return dataclasses.replace(built, trial=trial)
@@ -114,6 +117,8 @@ def _aligned_problem(built: Built) -> UserProblem | None:
     # Tiny keys, such as a count of heads, are rounded only if they must be: together they multiply the work.
     for least in (_ALIGNED, 0):
         sizes = {key: round_up(small[key], _ALIGNED) for key in keys if small[key] > least}
+        if math.prod(size / max(small[key], 1) for key, size in sizes.items()) > _MOST_GROWTH:
+            break
         problem = UserProblem(tuple((small | sizes).items()))
         with contextlib.suppress(BuildError):
             if _same_code(workload_of(variant.case).kernels(variant.case.problem, variant.config, problem), built):
@@ -127,7 +132,8 @@ def _judge(trial: Trial, built: Built, problem: UserProblem) -> tuple[Trial, boo
     name, explain, tuning = Case(workload, problem).name, workload.source.explain, Tuning()
 
     def failed(status: Status, reason: object) -> tuple[Trial, bool]:
-        if tuning.pruned:
+        # Pruning may be what keeps a config from sizes that it can't handle. That excuses no race.
+        if tuning.pruned and getattr(reason, "kind", None) in (None, "out-of-bounds", "assertion"):
             raise _Unchecked(f"the autotuner prunes it for {name}, and it fails there: {reason}")
         reason = f"in the emulator, on {name}: {reason}"
         changes = {"checked": "emulator", "checked_problem": name, "hazard_checked": False}

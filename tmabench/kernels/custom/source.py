@@ -10,6 +10,7 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
@@ -82,7 +83,7 @@ class Source:
         importlib.invalidate_caches()
         main = self.files[0]
         name = main.module if "/" in main.name else f"{main.module.replace('.', '_')}_{self.hash}"
-        spec = importlib.util.spec_from_file_location(name, roots[0] / main.name)
+        spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(roots[0] / main.name)))
         assert spec and spec.origin
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         before, writes = sys.path.copy(), sys.dont_write_bytecode
@@ -101,7 +102,7 @@ class Source:
             if found or not message:
                 place, message = found, _message(cause)
         if not place:
-            return message
+            return f"{self.files[0].name}: {message}"
         file, line = place
         return f"{file.name}:{line}: {message}" + "".join(f", in `{t.strip()}`" for t in file.lines[line - 1 : line])
 
