@@ -1,6 +1,8 @@
 """The notebooks and the commands that read results, with Triton, the CUDA bindings and Torch absent."""
 
+import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 from nbclient import NotebookClient
 
 from tests.results.invented import eventful
+from tmabench import charts, load_results
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted((ROOT / "dashboards").glob("*.ipynb"))
@@ -53,6 +56,14 @@ def test_a_notebook_runs_on_estimates_and_draws_on_measurements(as_on_a_mac, fol
     assert len(drawn["tuned"]) == len(drawn["measured"]) >= 2
     assert all(drawn["measured"])
     assert sum(drawn["tuned"]) >= (0 if path.stem == "nightly" else 4)
+
+
+def test_a_winners_command_reproduces_it(folders, tmp_path):
+    winner = charts.winner_table(load_results(folders["tuned"])).iloc[0]
+    words = [*shlex.split(winner.command), "--device", "model", "--json"]
+    ran = subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, capture_output=True, check=True)
+    (case,) = json.loads(ran.stdout)["cases"]
+    assert (case["case"], case["trials"], case["estimate_ms"]) == (winner.case, 1, winner.estimate_ms)
 
 
 @pytest.mark.parametrize(

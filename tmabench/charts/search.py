@@ -209,7 +209,8 @@ def _ranked_knobs(rows: pd.DataFrame) -> pd.DataFrame:
     varied = [str(knob) for knob in knobs if knobs[knob].nunique() > 1]
     if first.estimated and first.workload in WORKLOADS:
         varied = [knob for knob in varied if knob in WORKLOADS[first.workload].modelled]
-    return knobs[sorted(varied, key=lambda knob: rows.rate.groupby(knobs[knob]).max().min())]
+    worst_best = {knob: rows.rate.groupby(knobs[knob]).max().min() for knob in varied}
+    return knobs[sorted(varied, key=worst_best.__getitem__)]
 
 
 def _thinned(rows: pd.DataFrame) -> pd.DataFrame:

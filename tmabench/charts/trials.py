@@ -23,9 +23,9 @@ def with_rates(trials: pd.DataFrame) -> pd.DataFrame:
     estimated, computes = trials.device != "gpu", trials.flops > 100 * trials.bytes
     cost_ms = trials.time_ms.mask(estimated, trials.estimate_ms).where(trials.status == "ok")
     rate = (trials.flops / 1e9).where(computes, trials.bytes / 1e6) / cost_ms
-    added = {"estimated": estimated, "cost_ms": cost_ms, "rate": rate, "unit": np.where(computes, "TFLOP/s", "GB/s")}
+    unit = np.where(computes, "TFLOP/s", "GB/s")
     names: list[str] = SCHEMA.names
-    return trials[names].assign(**added)
+    return trials[names].assign(estimated=estimated, cost_ms=cost_ms, rate=rate, unit=unit)
 
 
 def searched(trials: pd.DataFrame, case: str | None) -> pd.DataFrame:
@@ -37,11 +37,11 @@ def searched(trials: pd.DataFrame, case: str | None) -> pd.DataFrame:
         trials = of_case(trials, case)
         if len(names := cases(trials)) != 1:
             raise InputError(f"case={case} names {len(names)} cases: choose one of charts.cases(trials)")
-    rows = with_rates(trials[trials.phase == "search"])
+    rows: pd.DataFrame = with_rates(trials[trials.phase == "search"])
     if rows.empty:
         return rows
-    rows = rows[rows.estimated == rows.estimated.all()]
-    rows = rows[rows.case == rows.case.value_counts().index[0]]
+    rows = rows[rows.estimated.eq(bool(rows.estimated.all()))]
+    rows = rows[rows.case.eq(str(rows.case.value_counts().index[0]))]
     origins = rows[list(Origin._fields)].fillna("")
     newest: pd.Series[bool] = (origins == origins.iloc[-1]).all(axis="columns")
     return rows[newest]
