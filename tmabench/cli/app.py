@@ -1,7 +1,9 @@
 """The commands, and how their errors become exit statuses."""
 
+import io
 import os
 import signal
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Annotated
@@ -62,6 +64,8 @@ def _root(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends in `SystemExit`."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The sampler's matrices are small, and builds want the cores.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names are users' text, which a locale may not hold.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A job scheduler's stop is a Ctrl-C.
     try:
         with warnings.catch_warnings():

@@ -121,7 +121,7 @@ def _triton_program(problem: GemmProblem, config: TritonConfig) -> TritonProgram
     down, across = sizes.ceil_div(extents.m, config.block_m), sizes.ceil_div(extents.n, config.block_n)
     tiles = down * across * (extents.batch or 1)
     present = ("bias",) * problem.bias + problem.scales
-    arguments = (
+    arguments: tuple[Descriptor | ScalarPlan, ...] = (
         descriptor("a", problem.dtype, config.block_m, config.block_k),
         descriptor("b", problem.dtype, config.block_k, config.block_n),
         descriptor(OUTPUT, problem.out_dtype, config.block_m, config.block_n),
@@ -160,7 +160,9 @@ class Gemm(Workload[GemmProblem]):
 
     def problem(self, keys: Keys) -> GemmProblem:
         problem = GemmProblem(
-            *map(keys.size, "mnk"),
+            m=keys.size("m"),
+            n=keys.size("n"),
+            k=keys.size("k"),
             batch=keys.size("batch", 1),
             dtype=keys.dtype(_DTYPES),
             a=keys.word("a", ("mk", "km")),
@@ -250,7 +252,7 @@ class Gemm(Workload[GemmProblem]):
         yield {"backend": "triton", "block_m": 128, "block_n": 128, "block_k": block_k, "stages": 5}
         yield {"backend": "triton", "block_m": 64, "block_n": 64, "block_k": 2 * block_k, "consumers": 1, "stages": 6}
 
-    def call(  # type: ignore[override]
+    def call(
         self, a: "Tensor", b: "Tensor", bias: "Tensor | None" = None, **scales: Any
     ) -> tuple[GemmProblem, dict[str, "Tensor"]]:
         require(

@@ -3,13 +3,20 @@
 Sizes are never specialised on, so one cubin serves every shape, and the emulator checks the very PTX that is timed.
 """
 
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# mypy: disable-error-code="untyped-decorator, assignment"
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def _load(descriptor, matrix, row, column, BATCHED: tl.constexpr, TRANSPOSE: tl.constexpr):
+def _load(
+    descriptor: tl.tensor_descriptor,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    BATCHED: tl.constexpr,
+    TRANSPOSE: tl.constexpr,
+) -> tl.tensor:
     corner = [column, row] if TRANSPOSE else [row, column]
     if BATCHED:
         tile = descriptor.load([matrix, corner[0], corner[1]])
@@ -21,17 +28,17 @@ def _load(descriptor, matrix, row, column, BATCHED: tl.constexpr, TRANSPOSE: tl.
 
 @triton.jit(do_not_specialize=["down", "across", "tiles", "steps", "n"])
 def gemm(
-    a,
-    b,
-    out,
-    bias,
-    scale_a,
-    scale_b,
-    down,
-    across,
-    tiles,
-    steps,
-    n,
+    a: tl.tensor_descriptor,
+    b: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    bias: tl.tensor,
+    scale_a: tl.tensor,
+    scale_b: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    tiles: tl.tensor,
+    steps: tl.tensor,
+    n: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -40,7 +47,7 @@ def gemm(
     BATCHED: tl.constexpr,
     BIAS: tl.constexpr,
     SCALED: tl.constexpr,
-):
+) -> None:
     if SCALED:
         scale = tl.load(scale_a.to(tl.pointer_type(tl.float32))) * tl.load(scale_b.to(tl.pointer_type(tl.float32)))
     for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
@@ -68,7 +75,7 @@ def gemm(
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def copy(a, out, tiles, STAGES: tl.constexpr):
+def copy(a: tl.tensor_descriptor, out: tl.tensor_descriptor, tiles: tl.tensor, STAGES: tl.constexpr) -> None:
     for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         corner = ()
         rest = index

@@ -74,7 +74,7 @@ def _designs(like: Geometry) -> list[Geometry]:
     values = knobs_of(MatmulConfig)
     plain = itertools.product((64, 128, 256), values["block_n"], [False], (1, 2))
     swapped = itertools.product(values["block_m"], (64, 128, 256), [True], (1, 2, 4, 8))
-    found = []
+    found: list[Geometry] = []
     for (block_m, block_n, swap_ab, split_k), cluster in itertools.product([*plain, *swapped], ("1x1", "2x1", "1x2")):
         rows, columns = (int(block_n), int(block_m)) if swap_ab else (int(block_m), int(block_n))
         config = MatmulConfig(
