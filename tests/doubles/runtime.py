@@ -1,16 +1,19 @@
 """The `Runtime` that goes with the `libcuda` double: CPU tensors, and a clock that the script moves."""
 
+import weakref
+
 from tests.doubles import libcuda
 
 
 class DoubleGraph:
     """Our launches are recorded. A baseline's, which are Torch's own on the CPU, are simply made again."""
 
-    def __init__(self, nodes, enqueue):
-        self.nodes, self.enqueue = nodes, enqueue
+    def __init__(self, nodes, enqueue, programs):
+        self.nodes, self.enqueue, self.programs = nodes, None if nodes else enqueue, programs
         self.was_timed = False
 
     def replay(self, timed=False):
+        assert all(program() for program in self.programs), "Triton unloads a kernel once nothing refers to it"
         for node in self.nodes:
             libcuda.current.execute(node, timed)
         if not self.nodes:
@@ -29,18 +32,21 @@ class DoubleRuntime:
         self._now_s = 0.0
         self._samples = 0
         self._launches = 2  # In the last graph of ours, and so in the baseline's.
+        self._programs = []  # That Triton has launched since the last capture began.
 
     def launch_with_triton(self, program, module, tensors):
+        self._programs.append(weakref.ref(program))
         module.bind(tensors)(self.stream)
 
     def capture(self, enqueue):
         nodes = libcuda.current.capture = []
+        self._programs.clear()
         try:
             enqueue()
         finally:
             libcuda.current.capture = None
         self._launches = len(nodes) or self._launches
-        return DoubleGraph(nodes, enqueue)
+        return DoubleGraph(nodes, enqueue, self._programs.copy())
 
     def flush_l2(self):
         libcuda.current.log("flush")

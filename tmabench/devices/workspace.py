@@ -82,7 +82,8 @@ class BuiltInWorkspace:
         assert built.build
         module = held.enter_context(Module(built.build.kernel, built.build.binary.cubin))
         if built.by_triton:
-            program = built.trial.variant.program()
+            # It must outlive the graph: newer releases of Triton unload a kernel once nothing refers to it.
+            program = held.enter_context(contextlib.nullcontext(built.trial.variant.program()))
             assert isinstance(program, TritonProgram)
             return _one_by_one(functools.partial(self._runtime.launch_with_triton, program, module))
         return functools.partial(_launch_moving, module, self._runtime.stream)
