@@ -61,6 +61,7 @@ def fill(folder: Path, runs: range) -> None:
             **{"format": FORMAT, "run": f"20250301T000000Z-{run:08}", "study": "large", "workload": "gemm"},
             **{"status": "ok", "reason": "", "checked": "gpu", "device": "gpu", "gpu": "an invented H100 80GB"},
             **{"registers": 168, "shared_bytes": 200_000, "threads": 384, "sm_clock_mhz": 1980, "power_w": 650.0},
+            **{"peak_flops": H100_SXM.peak_flops(2), "peak_bytes_per_s": H100_SXM.dram_bytes_per_s},
             **{"protocol": "cold-graph-1", "source_hash": "0" * 16, "throttle_reasons": [], "warnings": []},
             **dict.fromkeys(["ptxas", "triton", "torch", "tmabench", "driver"], "12.8.93"),
         }

@@ -15,6 +15,7 @@ from tmabench.kernels import WORKLOADS, spell
 from tmabench.results import TIE
 
 _MOST_BARS = 48
+_MOST_CONFIGS = 300  # In hover labels. More would swell the report.
 _NO_WINNERS = "There are none yet: tmabench tune finds them."
 
 
@@ -74,6 +75,8 @@ def roofline(trials: pd.DataFrame) -> Figure:
         traces += [roof | on for roof in roofs]
         baselines = {"symbol": "x-thin", "size": 8, "line": {"width": 1.5, "color": style.MUTED}}
         ours = {"symbol": "circle-open" if estimated else "circle", "size": 10, "color": style.colour(estimated)}
+        if len(own) > 100:
+            ours["size"] = baselines["size"] = 4
         for name, time_ms, marker in ("winner", own.cost_ms, ours), ("baseline", own.baseline_ms, baselines):
             if time_ms.notna().any():
                 points = {"x": x.tolist(), "y": (work / time_ms).tolist(), "mode": "markers", "marker": marker}
@@ -169,7 +172,8 @@ def _hover(rows: pd.DataFrame) -> Part:
     def lines(row: Part) -> str:
         figures = f"{'estimated ' * row['estimated']}{time_text(row['cost_ms'])}, {row['roofline']:.0%} of the roofline"
         baseline: str = "" if pd.isna(row["baseline_ms"]) else f"; baseline {time_text(row['baseline_ms'])}"
-        return f"<b>{text(row['case'])}</b><br>{figures}{baseline}<br>{text(row['config'], 70)}"
+        config = f"<br>{text(row['config'], 70)}" * (len(rows) <= _MOST_CONFIGS)
+        return f"<b>{text(row['case'])}</b><br>{figures}{baseline}{config}"
 
     return {"hovertext": [lines(row) for row in rows.to_dict("records")], "hoverinfo": "text"}
 

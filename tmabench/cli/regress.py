@@ -1,5 +1,6 @@
 """`tmabench regress`."""
 
+from collections import defaultdict
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -107,8 +108,16 @@ def _print(judgement: "Judgement", status: Exit, builds: bool) -> None:
     shown = flagged + (rest if len(rest) <= _MOST_QUIET_ROWS else [])
     if shown:
         rows = summaries.columns(judgement, shown)
+        notes: dict[str, list[str]] = defaultdict(list)  # Below the table, where there is room, and each only once.
+        if rows[0][-1] == "notes":
+            for finding, row in zip(shown, rows[1:], strict=True):
+                notes[row[-1]].append(finding.case)
+            rows = [row[:-1] for row in rows]
         figures = [place for place, title in enumerate(rows[0]) if title in ("change", "control", "detectable")]
-        print_table(rows, right=figures)
+        print_table(rows, right=figures, wrap=1)
+        for note, names in notes.items():
+            if note:
+                print_text(f"- {names[0] if len(names) == 1 else counted(len(names), 'case')}: {note}", hang=2)
     if hidden := len(judgement.findings) - len(shown):
         print_text(f"Not listed: {counted(hidden, 'case')} with nothing of their own to show. --json has them all.")
     print_text()

@@ -17,7 +17,7 @@ from tmabench.results.table import load_some, of_case
 from tmabench.results.verdicts import play
 
 MOST_DETAILED = 40  # Cases with charts of their own.
-_MOST_ROWS = 2000  # Of a table.
+_MOST_ROWS = 1000  # Of a table.
 
 
 def report(folder: Path, case: str | None = None) -> str:
