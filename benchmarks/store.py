@@ -2,7 +2,7 @@
 
     python benchmarks/store.py
 
-The trials are invented. Times are of the CPU, imports included. It exits 1 if a target is missed.
+The trials are invented. Times include imports, and want an idle machine. It exits 1 if a target is missed.
 """
 
 import json
@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -69,24 +70,25 @@ def fill(folder: Path, runs: range) -> None:
         pq.write_table(pa.table(table, SCHEMA), folder / f"{run}.parquet", compression="zstd", write_page_checksum=True)
 
 
-def cost(*arguments: str) -> tuple[float, float]:
-    """CPU seconds and peak gigabytes."""
+def cost(*arguments: str) -> tuple[float, float, float]:
+    """Seconds by the clock, seconds of CPU, and peak gigabytes."""
+    started = time.monotonic()
     process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, arguments
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+    return time.monotonic() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
 
 
 def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder, page = Path(name), Path(name, "report.html")
         fill(folder, range(10))
-        report_s, _ = cost("-m", "tmabench", "report", name, "--out", str(page))
+        report_s, cpu_s, _ = cost("-m", "tmabench", "report", name, "--out", str(page))
         page_mb = page.stat().st_size / 1e6
-        print(f"a report on 100,000 trials: {report_s:.1f} s and {page_mb:.1f} MB  (targets: 20 s and 15 MB)")
+        print(f"a report on 100,000 trials: {report_s:.1f} s (CPU {cpu_s:.1f}) and {page_mb:.1f} MB  (targets: 20, 15)")
         fill(folder, range(10, 100))
-        load_s, load_gb = cost("-c", f"import tmabench; assert len(tmabench.load_results({name!r})) == 10**6")
-        print(f"loading a million trials:   {load_s:.1f} s and {load_gb:.2f} GB  (targets: 5 s and 1.5 GB)")
+        load_s, cpu_s, load_gb = cost("-c", f"import tmabench; assert len(tmabench.load_results({name!r})) == 10**6")
+        print(f"loading a million trials:   {load_s:.1f} s (CPU {cpu_s:.1f}) and {load_gb:.2f} GB  (targets: 5, 1.5)")
     return int(report_s > 20 or page_mb > 15 or load_s > 5 or load_gb > 1.5)
 
 

@@ -13,7 +13,7 @@ from tmabench.kernels import InputError
 from tmabench.results.accepts import Accept, read_accepts
 from tmabench.results.sheet import Sheet, column_key, read_numbers, read_sheet
 from tmabench.results.store import read_table
-from tmabench.results.table import as_columns
+from tmabench.results.table import as_column
 
 # What may explain a change, and what people call it.
 CONTEXT = {
@@ -60,7 +60,7 @@ def read_history(path: Path) -> History:
 def _stored_rows(folder: Path) -> pd.DataFrame:
     table = read_table(folder, ["run", "timestamp", "phase", "device", "time_ms", "baseline_ms", *_TEXTS, *CONTEXT])
     timed = pc.and_(pc.equal(table["phase"], "bench"), pc.equal(table["device"], "gpu"))
-    rows = pd.DataFrame(as_columns(table.filter(timed)))
+    rows = pd.DataFrame({name: as_column(table[name].filter(timed)) for name in table.column_names})
     rows[_TEXTS] = rows[_TEXTS].fillna("")
     rows["throttle_reasons"] = ["+".join(names) or "none" for names in rows.throttle_reasons]
     rows["order"] = pd.factorize(rows.run)[0]

@@ -11,6 +11,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -91,8 +92,9 @@ def read_table(folder: Path, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
     tables: dict[Path, pa.Table] = {}
     names = list(dict.fromkeys([*columns, "id", "timestamp"]))
     # A listing misses a run, or names a file that is gone, if the run is compacted meanwhile. The next one has it.
-    while unread := [path for path in _list(folder) if path not in tables]:
-        tables |= {path: _read_file(path).select(names) for path in unread}
+    with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
+        while unread := [path for path in _list(folder) if path not in tables]:
+            tables.update(zip(unread, pool.map(lambda path: _read_file(path).select(names), unread), strict=True))
     table = pa.concat_tables([_READ.empty_table().select(names), *tables.values()])
     _, first = np.unique(pc.dictionary_encode(table["id"].combine_chunks()).indices.to_numpy(), return_index=True)
     order = first[np.argsort(table["timestamp"].to_numpy()[first], kind="stable")]
@@ -164,7 +166,7 @@ def _read_parquet(path: Path) -> pa.Table:
     metadata = pq.read_metadata(path)
     coded = set(_CODED) & set(metadata.schema.names)
     with pq.ParquetFile(path, metadata=metadata, read_dictionary=coded, page_checksum_verification=True) as file:
-        table = file.read()
+        table = file.read(use_threads=False)
     present = set(table.column_names)
     if "format" in present:
         check_format(path, pc.max(table["format"]).as_py())

@@ -4,6 +4,7 @@ import fnmatch
 import json
 import os
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,35 +28,33 @@ def load_results(folder: str | os.PathLike[str] = "results/local") -> "pd.DataFr
     import pandas as pd
 
     table = read_table(Path(folder).expanduser())
-    configs = table["config"].combine_chunks()
-    table = table.set_column(table.schema.get_field_index("config"), "config", configs)
+    stored = dict(zip(table.column_names, table.columns, strict=True))
+    del table  # Each column is freed as it is converted, which keeps the peak low.
+    configs = stored["config"] = stored["config"].combine_chunks()
     pa.default_memory_pool().release_unused()
-    columns = as_columns(table)
-    del table
-    pa.default_memory_pool().release_unused()
+    with ThreadPoolExecutor(1) as pool:
+        knobs = pool.submit(_knobs, configs)
+        columns = {name: as_column(stored.pop(name)) for name in list(stored)}
     columns["timestamp"] = pd.to_datetime((columns["timestamp"] * 1e6).astype("int64"), unit="us", utc=True)
-    for name, column in _knobs(configs).items():
+    for name, column in knobs.result().items():
         columns[f"knob_{name}" if name in columns else name] = column
     return pd.DataFrame(columns, copy=False)
 
 
-def as_columns(table: pa.Table) -> "dict[str, pd.Series[Any]]":
+def as_column(column: pa.Array | pa.ChunkedArray) -> "pd.Series[Any]":
     """Rows with the same text, or list of texts, share one object."""
     import pandas as pd
 
-    columns = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        listed = column.type == pa.list_(pa.string())
-        if not listed and not pa.types.is_dictionary(column.type):
-            columns[name] = column.to_pandas()
-            continue
-        coded = (pc.binary_join(column, "\0").dictionary_encode() if listed else column).combine_chunks()
-        values = [*coded.dictionary.to_pylist(), None]
-        if listed:
-            values = [tuple(value.split("\0")) if value else () for value in values]
-        rows = np.fromiter(values, object)[coded.indices.fill_null(-1).to_numpy()]
-        columns[name] = pd.Series(rows, dtype=object, copy=False)
-    return columns
+    listed = column.type == pa.list_(pa.string())
+    if not listed and not pa.types.is_dictionary(column.type):
+        plain: pd.Series[Any] = column.to_pandas()
+        return plain
+    coded = pc.binary_join(column, "\0").dictionary_encode() if listed else column
+    coded = coded.combine_chunks() if isinstance(coded, pa.ChunkedArray) else coded
+    values = [*coded.dictionary.to_pylist(), None]
+    if listed:
+        values = [tuple(value.split("\0")) if value else () for value in values]
+    return pd.Series(np.fromiter(values, object)[coded.indices.fill_null(-1).to_numpy()], dtype=object, copy=False)
 
 
 def _knobs(configs: pa.DictionaryArray) -> "dict[str, pd.Series[Any]]":
