@@ -39,14 +39,15 @@ def launch(kernel: Kernel, /, **tensors: Tensor) -> None:
     if _redirects:
         return _redirects[-1](kernel, tensors)
     places = {tensor.device for tensor in tensors.values()}
-    require(len(places) == 1, f"the tensors must be on one device, not on {sorted(map(str, places))}")
+    require(len(places) == 1, f"the tensors must be on one device, not on {' and '.join(sorted(map(str, places)))}")
     (place,) = places
-    if place.type != "cuda":
+    require(place.type in ("cpu", "cuda"), f"the tensors must be on a GPU or the CPU, not on {place}")
+    if place.type == "cpu":
         for warning in _emulate(kernel, tensors).warnings:
             warnings.warn(str(warning), stacklevel=2)
         return
     with torch.cuda.device(place), OnGpu(place.index):
-        module_of(kernel, place.index).bind(tensors)(torch.cuda.current_stream().cuda_stream)
+        _module_of(kernel, place.index).bind(tensors)(torch.cuda.current_stream().cuda_stream)
 
 
 @contextlib.contextmanager
@@ -113,7 +114,7 @@ def _emulate(kernel: Kernel, tensors: Mapping[str, Tensor]) -> emulator.Report:
 
 
 @functools.cache
-def module_of(kernel: Kernel, ordinal: int) -> Module:
+def _module_of(kernel: Kernel, ordinal: int) -> Module:
     """Never unloaded, since a graph of the caller's may hold a launch of it."""
     major, minor = torch.cuda.get_device_capability(ordinal)
     require(
