@@ -19,6 +19,8 @@ from tmabench.toolchain import Build, build
 if TYPE_CHECKING:
     from torch import Tensor
 
+_DEADLINE_SHARE = 0.25  # Of a trial's. A probe compiles nothing, and several may hang for one cause.
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -78,7 +80,7 @@ def _compare(device: GpuDevice, probe: Probe, emulated: Future[tuple[Build, dict
     made, expected = emulated.result()
     evidence = kernel_evidence(made.kernel) | {f"{name}.before": each.content for name, each in probe.buffers.items()}
     try:
-        found = device.worker.call(device.effort.deadline_s, run_on_gpu, made, probe.buffers)
+        found = device.worker.call(_DEADLINE_SHARE * device.effort.deadline_s, run_on_gpu, made, probe.buffers)
     except WorkerFailed as failure:
         return Outcome(False, f"{failure.status}: {failure.reason}", evidence=evidence)
     differences = []
