@@ -209,7 +209,7 @@ def excuse(mutant: Mutant) -> str | None:
         return "no store can have been issued before it"
     elif opcode.startswith("mbarrier.arrive.shared::cta") and not after() & {"arrive", "wgmma"}:
         return "it releases the block's last slot, which nothing loads again"
-    elif opcode == "griddepcontrol.wait" and "load" not in after() and not after("mbarrier.try_wait"):
+    elif opcode == "griddepcontrol.wait" and "load" not in after() and after("mbarrier.try_wait") <= {"store wait"}:
         return "these warps next wait for the producer, which has its own griddepcontrol.wait"
     return None
 
