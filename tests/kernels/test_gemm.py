@@ -119,6 +119,12 @@ def test_one_build_serves_every_shape(backend):
     assert len({variant_of(keys, SMALL | {"backend": backend}).build().kernel.ptx for keys in shapes}) == 1
 
 
+@pytest.mark.parametrize("keys", [{"bias": True}, {"dtype": "fp8"}, {"a": "km", "b": "kn", "batch": 3}])
+def test_tritons_largest_tile_fits_in_shared_memory_where_the_rules_say_that_it_does(keys):
+    space = Space(case_of(**keys), {"backend": ["triton"]})
+    assert Variant(space.case, space.default).build().kernel.shared_bytes > 190_000
+
+
 def test_the_emulators_problem_is_ragged_wraps_the_ring_twice_and_gives_a_block_several_tiles():
     case = case_of()
     for config in itertools.islice(Space(case).samples(random.Random(0)), 300):

@@ -168,7 +168,10 @@ class Copy(Workload[CopyProblem]):
         return inputs["a"]
 
     def baseline(self, problem: CopyProblem, tensors: Mapping[str, "Tensor"]) -> None:
-        tensors[OUTPUT].copy_(tensors["a"])
+        """In pieces, since a graph's copy of a multiple of 512 MiB has been seen at half speed (pytorch#191284)."""
+        pieces = (tensors[name].view(-1).split((256 << 20) // problem.dtype.size_bytes) for name in (OUTPUT, "a"))
+        for out, a in zip(*pieces, strict=True):
+            out.copy_(a)
 
     def small(self, problem: CopyProblem, config: Config) -> CopyProblem:
         return replace(problem, shape=boxes.small_shape(config, problem.dtype, problem.unit_bytes))

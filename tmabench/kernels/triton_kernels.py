@@ -69,7 +69,8 @@ def gemm(
             columns = tl.minimum(column + tl.arange(0, BLOCK_N), n - 1)
             total += tl.load(bias.to(tl.pointer_type(out.dtype)) + columns).to(tl.float32)[None, :]
         if BATCHED:
-            out.store([matrix, row, column], total.to(out.dtype)[None, :, :])
+            # Indexing by None would cost a second output tile of shared memory.
+            out.store([matrix, row, column], total.to(out.dtype).reshape(1, BLOCK_M, BLOCK_N))
         else:
             out.store([row, column], total.to(out.dtype))
 
