@@ -11,6 +11,7 @@ import threading
 import time
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -79,11 +80,19 @@ def _as_loss(what: str) -> Iterator[None]:
 
 
 class _RemoteDevice(Device):
-    """`taken` holds the run's open devices by their GPU's UUID, since two workers on one GPU would spoil its times."""
+    """`taken` holds the run's open devices by their GPU's UUID, since two workers on one GPU would spoil its times.
+
+    The GPU idles for each round trip, so a trial takes only one: it carries the builds to start, and brings back
+    which variant is to be next.
+    """
 
     def __init__(self, client: Any, worker: str, choice: Choice, taken: dict[str, "_RemoteDevice"]) -> None:
         self._client, self._worker, self._name = client, worker, uuid.uuid4().hex
         self._spent = Spent()
+        self._unsent: deque[Variant] = deque()  # To prepare.
+        self._waiting: Sequence[Variant] = ()
+        self._next: Variant | None = None
+        self._in_trial = False
         with _as_loss("it can't run tmabench"):
             self._lease = client.submit(_Lease, self._name, workers=[worker], pure=False)
             if error := self._lease.exception(timeout=_LEASE_S):
@@ -105,18 +114,32 @@ class _RemoteDevice(Device):
         return self._spent
 
     def prepare(self, variants: Iterable[Variant]) -> None:
-        self._call("use", "prepare", list(variants))
+        if self._in_trial:
+            self._unsent.extend(variants)
+        else:
+            self._call("use", "prepare", list(variants))
 
     def first_built(self, variants: Sequence[Variant]) -> Variant:
+        self._waiting = variants
+        if self._next and self._next in variants:
+            return self._next
+        if self._unsent:
+            self.prepare(self._take_unsent())
         variant: Variant = self._call("use", "first_built", variants)
         return variant
 
     def attempt(self, variant: Variant) -> Trial:
-        trial: Trial = self._call("use", "attempt", variant)
+        trial: Trial
+        others, self._waiting = [other for other in self._waiting if other != variant], ()
+        self._in_trial = True
+        try:
+            trial, self._next = self._call("attempt", variant, self._take_unsent(), others)
+        finally:
+            self._in_trial = False
         return trial
 
     def start_final_round(self, case: Case, configs: Sequence[Config]) -> Callable[[], list[Trial]]:
-        self._call("start_round", case, configs)
+        self._call("start_round", case, configs, [v for v in self._take_unsent() if v.case != case])
         return lambda: self._call("finish_round", case)
 
     def verify_all(self, variants: Iterable[Variant]) -> Iterator[Trial]:
@@ -127,6 +150,9 @@ class _RemoteDevice(Device):
 
     def close(self) -> None:
         self._lease.release()
+
+    def _take_unsent(self) -> list[Variant]:
+        return [self._unsent.popleft() for _ in range(len(self._unsent))]
 
     def _call(self, method: str, *arguments: object) -> Any:
         async def ask() -> Any:
@@ -177,7 +203,12 @@ class _Host:
     def use(self, method: str, *arguments: object) -> object:
         return getattr(self._device, method)(*arguments)
 
-    def start_round(self, case: Case, configs: Sequence[Config]) -> None:
+    def attempt(self, variant: Variant, new: list[Variant], others: list[Variant]) -> tuple[Trial, Variant | None]:
+        self._device.prepare(new)
+        return self._device.attempt(variant), self._device.first_built(others) if others else None
+
+    def start_round(self, case: Case, configs: Sequence[Config], new: list[Variant]) -> None:
+        self._device.prepare(new)
         self._rounds[case] = self._device.start_final_round(case, configs)
 
     def finish_round(self, case: Case) -> list[Trial]:
