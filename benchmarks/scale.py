@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.tuning.simulated import SimulatedGpu, gemms, local_cluster, outcomes_of, simulate_gpu, tune_simulated
 from tmabench.jobs.tune import Tuning, tune_on
+from tmabench.toolchain import versions
 from tmabench.tuning.budget import Budget
 from tmabench.tuning.cluster import cluster_fleet
 from tmabench.tuning.journal import Journal
@@ -36,9 +37,7 @@ def on_gpus(workers: int, trial_s: float, folder: Path) -> Tuning:
 def on_cluster(workers: int, trial_s: float, folder: Path) -> Tuning:
     with local_cluster(workers) as client, Journal(folder, STUDY) as journal:
         client.run(simulate_gpu, trial_s=trial_s)
-        with cluster_fleet(client.scheduler.address, "gpu", print) as fleet:
-            for opener in fleet.arrivals().values():  # A worker's first use imports Triton.
-                opener()
+        client.run(versions)  # A worker's first use imports Triton.
         with cluster_fleet(client.scheduler.address, "gpu", print) as fleet:
             return tune_on(STUDY, fleet, journal, Strategy(TRIALS, patience=0), Budget(), Progress())
 

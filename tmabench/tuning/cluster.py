@@ -129,14 +129,14 @@ class _RemoteDevice(Device):
         return variant
 
     def attempt(self, variant: Variant) -> Trial:
-        trial: Trial
         others, self._waiting = [other for other in self._waiting if other != variant], ()
         self._in_trial = True
         try:
-            trial, self._next = self._call("attempt", variant, self._take_unsent(), others)
+            answer: tuple[Trial, Variant | None] = self._call("attempt", variant, self._take_unsent(), others)
         finally:
             self._in_trial = False
-        return trial
+        self._next = answer[1]
+        return answer[0]
 
     def start_final_round(self, case: Case, configs: Sequence[Config]) -> Callable[[], list[Trial]]:
         self._call("start_round", case, configs, [v for v in self._take_unsent() if v.case != case])
