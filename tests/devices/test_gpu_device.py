@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import subprocess
 import threading
 
 import pytest
@@ -85,6 +86,27 @@ def test_a_variant_that_takes_the_worker_down_is_one_trial_and_the_next_is_fine(
     assert (failed.status, failed.time_ms, after.status) == (status, None, "ok")
     assert reason in failed.reason and "\n" not in failed.reason
     assert len({process for process, event in double.events() if event == "load"}) == 2
+
+
+def test_with_cores_to_spare_builders_start_at_once_and_a_spare_worker_takes_over(double, monkeypatch):
+    started, start = [], subprocess.Popen
+
+    def watched(*arguments, **options):
+        started.append(start(*arguments, **options))
+        return started[-1]
+
+    double.fail(FIRST, "sticky")
+    for module in ("gpu", "worker"):
+        monkeypatch.setattr(f"tmabench.devices.{module}.cores", lambda: 16)
+    monkeypatch.setattr(subprocess, "Popen", watched)
+    device = double.device()
+    assert len(started) == 3  # The probe, a builder and the worker.
+    assert [device.attempt(FIRST).status for _ in range(2)] == ["fault", "fault"]
+    spare = started[-1]
+    assert device.attempt(SECOND).status == "ok"
+    assert [process for process, event in double.events() if event == "load"][-1] == spare.pid
+    device.close()
+    assert [process for process in started if process.poll() is None] == []
 
 
 def test_a_hung_variant_is_gone_before_the_next_one_starts(double):

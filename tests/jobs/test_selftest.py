@@ -11,8 +11,8 @@ import pytest
 from tests.doubles.double import QUICK
 from tests.doubles.script import ptx_key
 from tmabench.devices import Trial
-from tmabench.devices.offline import Built
-from tmabench.jobs.selftest import STAGES, Scope, probes, selftest
+from tmabench.devices.offline import Built, build_variant
+from tmabench.jobs.selftest import STAGES, Scope, probes, selftest, workloads
 from tmabench.jobs.selftest.vetted import VettedDevice
 from tmabench.kernels import WORKLOADS, Space, Variant, make_case
 
@@ -61,6 +61,14 @@ def test_every_stage_passes_on_a_healthy_machine(double, tmp_path):
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["format"], summary["gpu"], summary["qualified"]) == (1, "test double", True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["summary.json"]
+
+
+def test_every_variant_of_the_real_scope_builds():
+    """The other tests run a smaller scope, and one of these that failed to build would fail every GPU."""
+    scope = Scope()
+    variants = [Variant(case, config) for case in scope.cases for config in workloads._configs(case, scope.samples)]
+    trials = [build_variant(variant).trial for variant in variants]
+    assert [(trial.variant, trial.reason) for trial in trials if trial.status != "ok"] == []
 
 
 def test_a_failure_hides_nothing_else_and_leaves_its_evidence(double, tmp_path):
