@@ -1,8 +1,8 @@
 """How often noise and a drifting clock cost a tune its best variant, and whether the time that it reports is biased.
 
-The worker's own sampling code runs on a simulated GPU. Each sample has 2% noise. The clock loses or gains 1% a second,
-and swings by 3% on top. The targets are a winner within 1% of the best variant tried in 95% of runs, and a
-bias that is small beside a tie.
+The worker's own sampling code, and the choice of a winner, run on a simulated GPU. Each sample has 2% noise. The clock
+loses or gains 1% a second, and swings by 3% on top. The targets are a winner within 1% of the best variant tried in
+95% of runs, and no bias beyond three standard errors.
 """
 
 import math
@@ -11,17 +11,19 @@ import statistics
 import sys
 from types import SimpleNamespace
 
-from tmabench.devices import Effort, Trial
+from tmabench.devices import Effort, Identity, Trial
 from tmabench.devices.offline import Built
 from tmabench.devices.station import Standing, Station
 from tmabench.devices.workspace import Loaded
 from tmabench.hopper import H100_SXM
 from tmabench.kernels import Config, Variant, make_case
+from tmabench.results import Record, with_winner
 
 RUNS, VARIANTS, FINALISTS = 400, 100, 8
 NOISE, SLOPE_PER_S, SWING = 0.02, 0.01, 0.03
 BEST_MS, TRIAL_S, SAMPLE_S = 0.2, 0.02, 0.0003  # The last two are what the host adds to each.
-TARGET_SHARE, MOST_BIAS = 0.95, 0.002
+TARGET_SHARE = 0.95
+IDENTITY = Identity("gpu", "simulated", None, "simulated", H100_SXM)
 CASE = make_case("gemm", {"m": 4096, "n": 4096, "k": 4096})
 
 
@@ -77,12 +79,13 @@ def tune(rng, spread):
     search_samples, best_ms = len(gpu.slowdowns), min(map(true_ms, searched))
     leaders = sorted(searched, key=lambda trial: trial.time_ms / trial.drift)[:FINALISTS]
     finals = gpu.compare([Built(Trial(trial.variant, "ok")) for trial in leaders])
-    winner = min(finals, key=lambda trial: trial.time_ms)
+    records = with_winner([Record.of(trial, IDENTITY, "final", "run", "study") for trial in finals], None)
+    winner, reported_ms = next((t, r.time_ms) for t, r in zip(finals, records, strict=True) if r.winner)
     slowdown = statistics.median(gpu.slowdowns[-len(finals) * len(winner.samples_ms) :])
     return {
         "tuned": true_ms(winner) <= 1.01 * best_ms,
         "least time seen": true_ms(min(searched, key=lambda trial: trial.time_ms)) <= 1.01 * best_ms,
-        "bias": winner.time_ms / (true_ms(winner) * slowdown) - 1,
+        "bias": reported_ms / (true_ms(winner) * slowdown) - 1,
         "samples": search_samples / VARIANTS,
         "turns": len(winner.samples_ms),
     }
@@ -99,8 +102,8 @@ def main():
             f"within {spread:<5.0%}{mean['tuned']:10.1%}{mean['least time seen']:31.1%}"
             f"{mean['bias']:+19.2%} ± {error:.2%}{mean['samples']:18.1f}{mean['turns']:8.0f}"
         )
-        met &= mean["tuned"] >= TARGET_SHARE and abs(mean["bias"]) <= MOST_BIAS
-    print(f"Targets ({TARGET_SHARE:.0%}, and a bias under {MOST_BIAS:.1%}): {'met' if met else 'MISSED'}")
+        met &= mean["tuned"] >= TARGET_SHARE and abs(mean["bias"]) <= 3 * error
+    print(f"Targets ({TARGET_SHARE:.0%}, and no bias beyond three standard errors): {'met' if met else 'MISSED'}")
     return int(not met)
 
 

@@ -7,6 +7,7 @@ The trials are invented. Times include imports, and want an idle machine. It exi
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -87,8 +88,11 @@ def main() -> int:
         page_mb = page.stat().st_size / 1e6
         print(f"a report on 100,000 trials: {report_s:.1f} s (CPU {cpu_s:.1f}) and {page_mb:.1f} MB  (targets: 20, 15)")
         fill(folder, range(10, 100))
-        load_s, cpu_s, load_gb = cost("-c", f"import tmabench; assert len(tmabench.load_results({name!r})) == 10**6")
-        print(f"loading a million trials:   {load_s:.1f} s (CPU {cpu_s:.1f}) and {load_gb:.2f} GB  (targets: 5, 1.5)")
+        loads = [cost("-c", f"import tmabench; assert len(tmabench.load_results({name!r})) == 10**6") for _ in range(5)]
+        for load_s, cpu_s, load_gb in loads:
+            print(f"loading a million trials:   {load_s:.1f} s (CPU {cpu_s:.1f}) and {load_gb:.2f} GB")
+        load_s, load_gb = statistics.median(load[0] for load in loads), max(load[2] for load in loads)
+        print(f"the median time and the most memory: {load_s:.1f} s and {load_gb:.2f} GB  (targets: 5, 1.5)")
     return int(report_s > 20 or page_mb > 15 or load_s > 5 or load_gb > 1.5)
 
 

@@ -10,7 +10,16 @@ import pytest
 
 from tests.results.invented import record, store
 from tmabench import load_results
-from tmabench.results import StoreError, StoreWarning, Writer, newest_winners, pick_winner, read_records, read_table
+from tmabench.results import (
+    StoreError,
+    StoreWarning,
+    Writer,
+    newest_winners,
+    pick_winner,
+    read_records,
+    read_table,
+    with_winner,
+)
 from tmabench.results import store as store_module
 from tmabench.results.history import read_history
 from tmabench.results.verdicts import play
@@ -205,6 +214,14 @@ def test_the_previous_winner_keeps_only_a_tie(previous_ms, wins):
     previous = record(id="previous", knobs={"stages": 2}, time_ms=previous_ms)
     final = [record(id="best", time_ms=1.0), previous, record(status="wrong", time_ms=0.1)]
     assert pick_winner(final, previous.knobs).id == wins
+
+
+def test_the_samples_that_chose_a_winner_do_not_time_it():
+    lucky = record(id="lucky", time_ms=0.95, samples_ms=(0.9, 0.9, 1.0, 1.0) * 2)
+    steady = record(id="steady", knobs={"stages": 2}, time_ms=0.99, samples_ms=(0.99,) * 8)
+    found = [(each.id, each.winner, each.time_ms) for each in with_winner([lucky, steady], None)]
+    assert found == [("lucky", True, 1.0), ("steady", False, 0.99)]
+    assert with_winner([lucky], None)[0].time_ms == 0.95  # Nothing was chosen, so every sample counts.
 
 
 def test_a_winner_of_this_gpu_beats_a_newer_one_and_any_measured_beats_an_estimate():

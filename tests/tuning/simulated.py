@@ -22,7 +22,6 @@ from tmabench.tuning.loop import Strategy
 from tmabench.tuning.progress import Progress
 from tmabench.tuning.study import Entry, Study
 
-DRIFT_PERIOD_S = 8.0
 _TRIAL_S = 0.03  # Of the simulated clock, beside a trial's samples.
 
 
@@ -38,7 +37,7 @@ def true_ms(variant):
 
 
 class SimulatedGpu(Device):
-    """`noise` is a sample's standard deviation, and `drift` how far the clock swings; both are shares of the time.
+    """`noise` is a sample's standard deviation, as a share of the time.
 
     A trial takes `trial_s` of real time. `fate(variant, phase)` may give a status to fail with, or raise.
     """
@@ -46,14 +45,14 @@ class SimulatedGpu(Device):
     lookahead = 4
     spent = Spent()
 
-    def __init__(self, name="simulated", truth=true_ms, noise=0.0, drift=0.0, trial_s=0.0, fate=None, seed=0):
+    def __init__(self, name="simulated", truth=true_ms, noise=0.0, trial_s=0.0, fate=None, seed=0):
         self.identity = Identity("gpu", name, "none", "simulated", H100_SXM)
-        self.truth, self.noise, self.drift, self.trial_s = truth, noise, drift, trial_s
+        self.truth, self.noise, self.trial_s = truth, noise, trial_s
         self.fate = fate or (lambda variant, phase: None)
         self.attempted, self.rounds = [], []
         self.lost = False
         self._random = random.Random(seed)
-        self._clock_s = DRIFT_PERIOD_S * self._random.random()
+        self._clock_s = 0.0
         self._best_ms = {}
 
     def prepare(self, variants):
@@ -113,8 +112,7 @@ class SimulatedGpu(Device):
         return status and Trial(variant, status, "as scripted")
 
     def _sample_ms(self, variant):
-        clock = 1 + self.drift * math.sin(2 * math.pi * self._clock_s / DRIFT_PERIOD_S)
-        time_ms = self.truth(variant) * clock * self._random.gauss(1, self.noise)
+        time_ms = self.truth(variant) * self._random.gauss(1, self.noise)
         self._clock_s += time_ms * _launches(variant) / 1e3 + 1e-4
         return time_ms
 

@@ -3,7 +3,7 @@
 from tmabench.results.record import FORMAT, Origin, Phase, Record
 from tmabench.results.store import StoreError, StoreWarning, Writer, read_records, read_table
 from tmabench.results.table import load_results
-from tmabench.results.winners import TIE, newest_winners, pick_winner
+from tmabench.results.winners import TIE, newest_winners, pick_winner, with_winner
 
 __all__ = [
     "FORMAT",
@@ -19,4 +19,5 @@ __all__ = [
     "pick_winner",
     "read_records",
     "read_table",
+    "with_winner",
 ]

@@ -96,7 +96,9 @@ def read_table(folder: Path, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
         while unread := [path for path in _list(folder) if path not in tables]:
             tables.update(zip(unread, pool.map(lambda path: _read_file(path).select(names), unread), strict=True))
     table = pa.concat_tables([_READ.empty_table().select(names), *tables.values()])
-    _, first = np.unique(pc.dictionary_encode(table["id"].combine_chunks()).indices.to_numpy(), return_index=True)
+    # Codes are given in order of appearance, so an id's first row is one whose code is above all before it.
+    codes = pc.dictionary_encode(table["id"].combine_chunks()).indices.to_numpy()
+    first = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
     order = first[np.argsort(table["timestamp"].to_numpy()[first], kind="stable")]
     # Runs seldom overlap, so long stretches are in order already, and slices of them cost no memory.
     starts = np.flatnonzero(np.diff(order, prepend=-2) != 1)

@@ -33,10 +33,13 @@ def load_results(folder: str | os.PathLike[str] = "results/local") -> "pd.DataFr
     configs = stored["config"] = stored["config"].combine_chunks()
     pa.default_memory_pool().release_unused()
     with ThreadPoolExecutor(1) as pool:
-        knobs = pool.submit(_knobs, configs)
+        knobs = pool.submit(_knobs, configs.dictionary)
         columns = {name: as_column(stored.pop(name)) for name in list(stored)}
+    pa.default_memory_pool().release_unused()
     columns["timestamp"] = pd.to_datetime((columns["timestamp"] * 1e6).astype("int64"), unit="us", utc=True)
-    for name, column in knobs.result().items():
+    rows = configs.indices.to_numpy()
+    for name, knob in knobs.result().items():
+        column = pd.Series(knob.array.take(rows), dtype=knob.dtype, copy=False)
         columns[f"knob_{name}" if name in columns else name] = column
     return pd.DataFrame(columns, copy=False)
 
@@ -57,14 +60,14 @@ def as_column(column: pa.Array | pa.ChunkedArray) -> "pd.Series[Any]":
     return pd.Series(np.fromiter(values, object)[coded.indices.fill_null(-1).to_numpy()], dtype=object, copy=False)
 
 
-def _knobs(configs: pa.DictionaryArray) -> "dict[str, pd.Series[Any]]":
-    """Configs are many and their settings few, so each distinct setting is parsed once."""
+def _knobs(configs: pa.Array) -> "dict[str, pd.Series[Any]]":
+    """Each knob's value in each config. Configs are many and settings few, so each setting is parsed once."""
     import pandas as pd
 
     values: dict[str, list[object]] = {}
     places: dict[str, Any] = {}  # For each knob, each config's place in its values.
-    for start in range(0, len(configs.dictionary), _BATCH):
-        lists = _settings(configs.dictionary[start : start + _BATCH])
+    for start in range(0, len(configs), _BATCH):
+        lists = _settings(configs[start : start + _BATCH])
         settings, owners = lists.flatten().dictionary_encode(), lists.value_parent_indices().to_numpy()
         which = settings.indices.to_numpy()
         order = np.argsort(which.astype(np.min_scalar_type(len(settings.dictionary))), kind="stable")
@@ -72,14 +75,14 @@ def _knobs(configs: pa.DictionaryArray) -> "dict[str, pd.Series[Any]]":
         for setting, group in zip(settings.dictionary.to_pylist(), groups, strict=False):
             for name, value in json.loads(f'{{"{setting}}}' if setting else "{}").items():
                 if name not in values:
-                    values[name], places[name] = [None], np.zeros(len(configs.dictionary), np.int32)
+                    values[name], places[name] = [None], np.zeros(len(configs), np.int32)
                 places[name][group] = len(values[name])
                 values[name].append(value)
-    rows, columns = configs.indices.to_numpy(), {}
+    columns = {}
     for name, own in values.items():
         typed = pd.Series(own, dtype=object)
         typed = typed if any(isinstance(value, str) for value in own) else typed.convert_dtypes()
-        columns[name] = pd.Series(typed.array.take(places[name][rows]), dtype=typed.dtype, copy=False)
+        columns[name] = pd.Series(typed.array.take(places[name]), dtype=typed.dtype, copy=False)
     return columns
 
 

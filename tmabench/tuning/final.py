@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from tmabench.kernels import Case, Config, Space
-from tmabench.results import Phase, Record, pick_winner
+from tmabench.results import Phase, Record, with_winner
 from tmabench.tuning.loop import Lane, Tester
 
 _FINALISTS = 8
@@ -35,14 +34,13 @@ def start_final(lane: Lane, space: Space, rounds: int = _MOST_ROUNDS) -> Callabl
     started, finish = tester.budget.now(), lane.start_round(case, finalists)
 
     def decide() -> Record | None:
-        records = finish()
+        records = with_winner(finish(), previous)
         tester.budget.note_final_round(tester.budget.now() - started)
-        winner = pick_winner(records, previous)
-        records = [replace(record, winner=record is winner) for record in records]
+        winner = next((record for record in records if record.winner), None)
         # The winner goes last, so a round cut short by a crash has none, and is held again.
         lane.store(sorted(records, key=lambda record: record.winner))
         if winner or rounds == 1 or tester.budget.spent:
-            return next((record for record in records if record.winner), None)
+            return winner
         return start_final(lane, space, rounds - 1)()
 
     return decide
