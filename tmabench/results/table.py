@@ -33,9 +33,10 @@ def load_results(folder: str | os.PathLike[str] = "results/local") -> "pd.DataFr
     configs = stored["config"] = stored["config"].combine_chunks()
     pa.default_memory_pool().release_unused()
     with ThreadPoolExecutor(1) as pool:
-        knobs = pool.submit(_knobs, configs.dictionary)
-        columns = {name: as_column(stored.pop(name)) for name in list(stored)}
-    pa.default_memory_pool().release_unused()
+        knobs, columns = pool.submit(_knobs, configs.dictionary), {}
+        for name in list(stored):
+            columns[name] = as_column(stored.pop(name))
+            pa.default_memory_pool().release_unused()
     columns["timestamp"] = pd.to_datetime((columns["timestamp"] * 1e6).astype("int64"), unit="us", utc=True)
     rows = configs.indices.to_numpy()
     for name, knob in knobs.result().items():
