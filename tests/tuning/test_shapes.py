@@ -96,6 +96,8 @@ def test_any_workload_can_have_a_list(read):
         ("m,n,k\n8,8,8\n8,8\n", "line 3: gemm needs k"),
         ("m,n,k\n8,8,8,8\n", "line 2 has 4 cells"),
         ("m,n,k\n8,4.0965e3,8\n", "line 2: n=4.0965e3"),
+        ("m,n,k\n8,8,8\n#DIV/0!,8,8\n", "(?i)line 3: m=#DIV/0!"),
+        ("m,n,k\n8,8,8\n#N/A,8,8\n", "(?i)line 3: m=#N/A"),
         ("m,n,k\n8,4.096,8\n", "line 2: n=4.096"),
         ("m,n,k\n8,4.10E+03,8\n", r"line 2: n=4.10e\+03"),
         ('m,n,k\n8,"8,8\n8,8,8\n', "line 2 opens a quotation mark"),

@@ -14,6 +14,8 @@ from tmabench.kernels import InputError
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
+# A spreadsheet's errors start with # too, and their rows must not vanish: #DIV/0!, #NAME?, #N/A.
+_COMMENT = re.compile(r"```|#(?![A-Z/0]+[!?]$|N/A$|#{2,}$)")
 _END = "\ue000"
 
 
@@ -80,7 +82,7 @@ def _sheet(titles: list[str], rows: Iterator[tuple[int, list[str]]]) -> Sheet:
         raise InputError(f"the columns {' and '.join(twice)} have the same name: keep one")
     kept = []
     for number, cells in rows:
-        if not any(cells) or cells[0].startswith(("#", "```")) or list(map(column_key, cells)) == keys:
+        if not any(cells) or _COMMENT.match(cells[0]) or list(map(column_key, cells)) == keys:
             continue
         if any(cells[len(keys) :]):
             raise InputError(f"line {number} has {len(cells)} cells, and the header has {len(keys)}")
