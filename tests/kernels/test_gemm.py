@@ -125,6 +125,16 @@ def test_tritons_largest_tile_fits_in_shared_memory_where_the_rules_say_that_it_
     assert Variant(space.case, space.default).build().kernel.shared_bytes > 190_000
 
 
+@pytest.mark.parametrize("parts", [2, 4, 6, 8])
+def test_the_widest_tile_that_a_split_k_may_have_does_not_spill(parts):
+    settings = {"split_k": [parts], "block_m": [128], "block_k": [16], "swizzle": [32], "consumers": [2], "stages": [2]}
+    space = Space(case_of(bias=True), settings | {"swap_ab": [False], "cluster": ["1x1"], "a_from": ["shared"]})
+    widths = [space.default.replace(block_n=width) for width in space.knobs["block_n"]]
+    widest = [config for config in widths if config in space][-1]
+    assert widest["block_n"] >= 128
+    assert Variant(space.case, widest).build().binary.flaws == ()
+
+
 def test_the_emulators_problem_is_ragged_wraps_the_ring_twice_and_gives_a_block_several_tiles():
     case = case_of()
     for config in itertools.islice(Space(case).samples(random.Random(0)), 300):

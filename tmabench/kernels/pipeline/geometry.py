@@ -202,7 +202,7 @@ class Geometry:
         partial = self.columns // 2 if self.dtype is DType.FP8 else 0
         deferred = total // 2 if self.config.epilogue == "deferred" else 0
         fragments = 4 * self.row_blocks * self.k_steps if self.config.a_from == "registers" else 0
-        exchanged = 64 if self.config.split_k > 1 else 0  # Peers' values, on their way in.
+        exchanged = 16 * max(4, self.config.split_k) if self.config.split_k > 1 else 0  # Peers' values, coming in.
         return total + partial + deferred + fragments + exchanged
 
     @property
