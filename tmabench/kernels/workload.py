@@ -59,7 +59,6 @@ class Tolerance:
 class Demand:
     """What one variant asks of the chip, for the model. A block's figures are those of the busiest block."""
 
-    blocks: int  # Resident at once.
     tiles: int  # That a block takes in turn.
     steps: int  # Ring stages that a tile takes.
     stages: int

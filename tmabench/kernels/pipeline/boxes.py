@@ -212,7 +212,6 @@ class Tiling:
         stages = min(self.config.stages, self.config.run or self.config.stages)
         moved = passes * math.prod(shape) * self.dtype.size_bytes
         return Demand(
-            blocks=min(tiles, chip.sms),
             tiles=ceil_div(tiles, chip.sms),
             steps=1,
             stages=max(2, stages * self.config.blocks_per_sm),

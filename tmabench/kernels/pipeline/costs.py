@@ -42,7 +42,6 @@ def matmul_demand(
     a_reads, b_reads = _dram_reads(geometry, down, across, a_bytes / batch, b_bytes / batch, chip)
     out_bytes = 2 * batch * m * n
     return Demand(
-        blocks=min(blocks, sms),
         tiles=tiles,
         steps=steps,
         stages=1 + (config.stages - 1) * together,
